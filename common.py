@@ -1,0 +1,192 @@
+"""What both papers' scripts share: data loading, augmentation and metrics."""
+
+import math
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from numpy.random import Generator
+from torch import Tensor
+
+from support.device import send
+from support.files import cached, digest
+from support.fingerprint import fingerprint
+from support.glyphs import CHARACTERS, draw_glyphs
+from support.image_sets import read_folder, read_omniglot
+from support.messages import UserError
+
+# Images: loading
+
+GREY, COLOUR = (1, 28), (3, 84)  # (channels, side) of the paper's two networks
+
+
+@dataclass
+class Images:
+    pixels: Tensor  # (N, C, H, W) bytes
+    labels: np.ndarray  # (N,) classes counted from 0, or -1 for an image that has none
+
+    def classes(self) -> list[np.ndarray]:
+        """The rows of each class."""
+        return groups(self.labels)
+
+
+@dataclass
+class Splits:
+    """Meta-training, meta-validation and meta-test images. No class is in two of them."""
+
+    train: Images
+    validation: Images
+    test: Images
+    about: dict[str, Any]  # for the run's record: which copy of the data, and how much of it
+
+
+def groups(labels: np.ndarray) -> list[np.ndarray]:
+    """The rows of each label from 0 up that occurs, in the labels' order."""
+    order = np.argsort(labels, kind="stable")
+    values, starts = np.unique(labels[order], return_index=True)
+    return [rows for value, rows in zip(values, np.split(order, starts)[1:], strict=True) if value >= 0]
+
+
+def load_images(dataset: str, shape: tuple[int, int], data_dir: Path, cache: Path) -> Splits:
+    """A named dataset, or a user's folder, at `shape` = (channels, side)."""
+    if dataset == "omniglot":
+        pixels, folders = read_omniglot(data_dir, *shape, cache)
+        pixels = 255 - pixels  # ink is 1 and paper 0
+        return split_classes(pixels, np.unique(folders, return_inverse=True)[1], (100, 423), "Omniglot")
+    if dataset == "glyphs":
+        key = digest(shape, fingerprint(draw_glyphs.__code__.co_filename))
+        pixels, labels = cached(cache / f"glyphs-{key}.pt", lambda: draw_glyphs(*shape))
+        return split_classes(pixels, labels.numpy(), (20, len(CHARACTERS) - 120), "built-in glyphs")
+    if not Path(dataset).is_dir():
+        raise UserError(f"--dataset {dataset} is not a folder, nor one of omniglot and glyphs")
+    return split_folder(*read_folder(Path(dataset), *shape, cache), f"folder {Path(dataset).resolve().name}")
+
+
+def split_folder(pixels: Tensor, folders: list[str], copy: str) -> Splits:
+    """Keep a folder's own `train`, `val` and `test` if it has them. Otherwise hold out some of its classes."""
+    parts = {"train": 0, "val": 1, "valid": 1, "validation": 1, "test": 2}
+    names, labels = np.unique(folders, return_inverse=True)
+    labels[np.array([name.lower() in (".", *parts) for name in names])[labels]] = -1  # in no class's folder
+    part_of = np.array([parts.get(name.split("/")[0].lower(), -1) for name in names])
+    if set(part_of) >= {0, 2} and part_of.min() == 0:
+        homes: dict[str, int] = {}
+        for name, part in zip(names, part_of, strict=True):
+            if (label := name.partition("/")[2]) and homes.setdefault(label, part) != part:
+                # The splits divide each class's images. Meta-test needs unseen classes, so divide those afresh.
+                return split_folder(pixels, [folder.partition("/")[2] or "." for folder in folders], copy)
+        part = part_of[np.searchsorted(names, folders)]
+        training = np.unique(labels[(part == 0) & (labels >= 0)])
+        if 1 not in part and len(training) >= 4:  # no validation classes: an eighth of the training ones serve
+            part[np.isin(labels, np.random.default_rng(0).permutation(training)[: max(2, len(training) // 8)])] = 1
+        return make_splits(pixels, labels, part, copy)
+    count = len(groups(labels))
+    return split_classes(pixels, labels, (max(2, count // 8), max(2, count // 4)) if count >= 6 else (0, 0), copy)
+
+
+def split_classes(pixels: Tensor, labels: np.ndarray, held_out: tuple[int, int], copy: str) -> Splits:
+    """Shuffle the sorted classes with a fixed seed, and hold out the last for (validation, test)."""
+    classes = np.random.default_rng(0).permutation(np.unique(labels[labels >= 0]))
+    _, validation, test = np.split(classes, [len(classes) - sum(held_out), len(classes) - held_out[1]])
+    return make_splits(pixels, labels, np.isin(labels, validation) + 2 * np.isin(labels, test), copy)
+
+
+def make_splits(pixels: Tensor, labels: np.ndarray, part: np.ndarray, copy: str) -> Splits:
+    """`part` is 0, 1 or 2 for each image."""
+    train, validation, test = (Images(pixels[part == i], labels[part == i]) for i in range(3))
+    about = {
+        "copy": copy,
+        "images": [len(split.labels) for split in (train, validation, test)],
+        "classes": [len(split.classes()) for split in (train, validation, test)],
+        "digest": digest(pixels, torch.from_numpy(labels), torch.from_numpy(part)),
+    }
+    return Splits(train, validation, test, about)
+
+
+# Images: augmentation. Each function takes a batch (N, C, H, W) in 0..1, and treats every image differently.
+
+
+def sometimes(rng: Generator, count: int, low: float, high: float, otherwise: float) -> np.ndarray:
+    """For each image, a value from `low` to `high` half of the time."""
+    return np.where(rng.random(count) < 0.5, rng.uniform(low, high, count), otherwise).astype(np.float32)
+
+
+def flip(images: Tensor, rng: Generator) -> Tensor:
+    vertical, horizontal = send(rng.random((2, len(images), 1, 1, 1)) < 0.5, images.device)
+    images = torch.where(vertical, images.flip(2), images)
+    return torch.where(horizontal, images.flip(3), images)
+
+
+def jitter(images: Tensor, rng: Generator) -> Tensor:
+    """Brightness, contrast and saturation by 0.8 to 1.2; hue by up to 0.02 of a turn."""
+    factors = [sometimes(rng, len(images), 0.8, 1.2, 1) for _ in range(3)]
+    factors.append(sometimes(rng, len(images), -0.02, 0.02, 0) * (2 * math.pi))
+    brightness, contrast, saturation, hue = send(np.stack(factors), images.device)[..., None, None, None]
+
+    def grey(x: Tensor) -> Tensor:
+        return x if x.shape[1] == 1 else 0.299 * x[:, :1] + 0.587 * x[:, 1:2] + 0.114 * x[:, 2:]
+
+    images = (images * brightness).clamp(0, 1)
+    images = torch.lerp(grey(images).mean((1, 2, 3), keepdim=True), images, contrast).clamp(0, 1)
+    if images.shape[1] == 1:
+        return images
+    images = torch.lerp(grey(images), images, saturation).clamp(0, 1)
+    across = (images.roll(1, 1) - images.roll(-1, 1)) / math.sqrt(3)  # hue is a rotation about the grey axis
+    return (torch.lerp(images.mean(1, keepdim=True), images, hue.cos()) + hue.sin() * across).clamp(0, 1)
+
+
+def crop_and_turn(images: Tensor, rng: Generator) -> Tensor:
+    """A crop to 75-90% of each side; a rotation of up to 5 degrees with a shift of up to 5%."""
+    count = len(images)
+    side = np.where(rng.random(count) < 0.5, rng.choice([0.75, 0.8, 0.85, 0.9], count), 1)
+    turned = rng.random(count) < 0.5
+    angle = turned * np.radians(rng.uniform(-5, 5, count))
+    x, y = (1 - side) * rng.uniform(-1, 1, (2, count)) + turned * rng.uniform(-0.1, 0.1, (2, count))  # a side is 2
+    cos, sin = side * np.cos(angle), side * np.sin(angle)
+    return resample(images, np.array([[cos, -sin, x], [sin, cos, y]]))
+
+
+def random_crop(images: Tensor, rng: Generator) -> Tensor:
+    """DeepCluster's augmentation: a crop to 40-100% of each side, mirrored half of the time."""
+    side = rng.uniform(0.4, 1, len(images))
+    x, y = (1 - side) * rng.uniform(-1, 1, (2, len(images)))
+    return resample(images, np.array([[side * rng.choice([-1, 1], len(images)), 0 * side, x], [0 * side, side, y]]))
+
+
+def resample(images: Tensor, affine: np.ndarray) -> Tensor:
+    """Read each image through its own map (2, 3, N) from output to input positions, which run from -1 to 1."""
+    theta = send(affine.astype(np.float32).transpose(2, 0, 1), images.device)
+    grid = F.affine_grid(theta, list(images.shape), align_corners=False)
+    return F.grid_sample(images, grid, padding_mode="border", align_corners=False)
+
+
+def augmented_sets(images: Tensor, rng: Generator) -> Tensor:
+    """Eq. 8 of the FUSION paper, with the three candidates of its appendix H: (3, N, C, H, W)."""
+    return torch.stack([flip(images, rng), jitter(images, rng), crop_and_turn(images, rng)])
+
+
+# Metrics
+
+
+def interval(values: list[float]) -> float | None:
+    """Half the width of the 95% confidence interval of the mean (Student's t). None for a single value."""
+    from scipy.special import stdtrit
+
+    if len(values) < 2:
+        return None
+    return float(stdtrit(len(values) - 1, 0.975) * np.std(values, ddof=1) / math.sqrt(len(values)))
+
+
+def cluster_quality(clusters: np.ndarray, labels: np.ndarray) -> dict[str, float]:
+    """Purity and normalised mutual information, in percent, over the images that have a label."""
+    from sklearn.metrics import normalized_mutual_info_score
+    from sklearn.metrics.cluster import contingency_matrix
+
+    clusters, labels = clusters[labels >= 0], labels[labels >= 0]
+    if len(np.unique(labels)) < 2:
+        return {}
+    purity = contingency_matrix(labels, clusters, sparse=True).max(axis=0).sum() / len(labels)
+    scores = {"purity": purity, "nmi": normalized_mutual_info_score(labels, clusters)}
+    return {name: round(100 * float(score), 2) for name, score in scores.items()}

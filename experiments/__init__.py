@@ -1,0 +1,1 @@
+"""What only some tables need, and the speed benchmark."""

@@ -1,0 +1,58 @@
+"""Showing the result of a meta-test: the table on stdout and the accuracy curve."""
+
+from pathlib import Path
+from typing import Any
+
+from support import plots, published
+
+
+def name(config: dict[str, Any]) -> str:
+    if config["method"] == "frozen":
+        return f"frozen {config['features']}"
+    return ("Oracle " if config["oracle"] else "") + ("MEMLX" if config.get("memlx") else config["method"].upper())
+
+
+def caption(result: dict[str, Any]) -> str:
+    """The method, with the budget and the data that its figures stand on."""
+    config, data = result["config"], result["data"]
+    trained = result.get("trained", result)
+    text = name(trained["config"])
+    if config["method"] != "frozen":
+        text += f", {trained['config']['steps']:,} steps on {trained['data']['copy']}"
+    if filters := trained["config"].get("filters"):
+        text += f", {filters} filters"
+    if not result["metrics"]:
+        return f"{text}; no meta-test"
+    return f"{text}; {config['test_draws']} draws from the {config['split']} classes of {data['copy']}"
+
+
+def curves(result: dict[str, Any]) -> dict[str, dict[int, tuple[float, float | None]]]:
+    """Ours, then the paper's where it has the same experiment."""
+    rows: dict[str, dict[int, tuple[float, float | None]]] = {}
+    for metric, mean in result["metrics"].items():
+        kind, ways = metric.split("@")
+        rows.setdefault(kind, {})[int(ways)] = mean, result["intervals"][metric]
+    config = result.get("trained", result)["config"]
+    key = result["config"]["dataset"], "memlx" if config.get("memlx") else config["method"], config.get("oracle")
+    if key in published.FUSION and config["dataset"] == key[0] and result["config"]["split"] == "test":
+        rows["paper, finetune"] = {ways: (value, None) for ways, value in published.FUSION[key].items()}
+    return rows
+
+
+def table(result: dict[str, Any]) -> str:
+    rows, lines = curves(result), [caption(result)]
+    if rows:
+        ways = sorted({n for row in rows.values() for n in row})
+        lines.append(f"{'classes':<16}" + "".join(f"{n:>6}      " for n in ways))
+        for kind, row in rows.items():
+            cells = [row.get(n) for n in ways]
+            text = [
+                f"{cell[0]:6.1f}" + ("" if cell[1] is None else f" +-{cell[1]:.1f}") if cell else "" for cell in cells
+            ]
+            lines.append(f"{kind:<16}" + "".join(f"{cell:<12}" for cell in text))
+    return "\n".join(line.rstrip() for line in lines)
+
+
+def draw(result: dict[str, Any], folder: Path) -> None:
+    if result["metrics"]:
+        plots.accuracy_curves(folder / "accuracy.png", caption(result), "classes learnt", curves(result))

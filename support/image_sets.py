@@ -1,0 +1,66 @@
+"""Where each image dataset's files are, and their pixels. Decoding is cached, because it takes longer than start-up."""
+
+import os
+import zipfile
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from pathlib import Path, PurePosixPath
+
+from torch import Tensor
+
+from support.download import download
+from support.files import cached, digest
+from support.fingerprint import fingerprint
+from support.image_files import is_hidden, list_images, read_images
+from support.messages import UserError
+
+Decoded = tuple[Tensor, list[str]]  # (N, channels, size, size) bytes, and the folder of each image
+
+OMNIGLOT_URL = "https://raw.githubusercontent.com/brendenlake/omniglot/master/python"
+OMNIGLOT_MD5 = {
+    "images_background.zip": "68d2efa1b9178cc56df9314c21c6e718",
+    "images_evaluation.zip": "6b91aef0f799c5bb55b94e3f2daec811",
+}
+MAX_IMAGES = 1_000_000
+
+
+def decode_once(files: Sequence[Path], shape: tuple[int, int], cache: Path, decode: Callable[[], Decoded]) -> Decoded:
+    """Call `decode`, unless the same files have been read before by the same code."""
+    stamps = [(os.path.abspath(file), (info := file.stat()).st_size, info.st_mtime_ns) for file in files]
+    key = digest(stamps, shape, fingerprint(Path(__file__).with_name("image_files.py"))["support/image_files.py"])
+    pixels, folders = cached(cache / f"images-{key}.pt", decode)
+    return pixels, folders
+
+
+def read_folder(folder: Path, channels: int, size: int, cache: Path) -> Decoded:
+    """Every image under `folder`, with the folder that it is in: "train/cat", "cat", or "." at the top."""
+    files = list_images(folder)
+    if len(files) > MAX_IMAGES:
+        raise UserError(f"{folder} holds {len(files):,} images, past the limit of {MAX_IMAGES:,}")
+    folders = [file.parent.relative_to(folder).as_posix() for file in files]
+    return decode_once(files, (channels, size), cache, lambda: (read_images(files, channels, size), folders))[
+        0
+    ], folders
+
+
+def read_omniglot(data_dir: Path, channels: int, size: int, cache: Path) -> Decoded:
+    """All 1,623 characters, dark on light, from the two archives or from their unpacked folders."""
+    home = data_dir / "omniglot"
+    if all((home / name).with_suffix("").is_dir() for name in OMNIGLOT_MD5):
+        return read_folder(home, channels, size, cache)
+    archives = [download(f"{OMNIGLOT_URL}/{name}", home / name, md5) for name, md5 in OMNIGLOT_MD5.items()]
+
+    def decode() -> Decoded:
+        with ExitStack() as stack:
+            members = []
+            for path in archives:
+                try:
+                    archive = stack.enter_context(zipfile.ZipFile(path))
+                except zipfile.BadZipFile as error:
+                    raise UserError(f"{path} is not a whole zip archive: delete it to download it again") from error
+                names = sorted(PurePosixPath(name) for name in archive.namelist() if name.endswith(".png"))
+                members += [(archive, name) for name in names if not any(map(is_hidden, name.parts))]
+            pixels = read_images([archive.open(str(name)) for archive, name in members], channels, size)
+        return pixels, [str(name.parent) for _, name in members]
+
+    return decode_once(archives, (channels, size), cache, decode)

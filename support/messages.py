@@ -1,0 +1,38 @@
+"""Talking to the user. Messages go to stderr, so that stdout holds results alone."""
+
+import sys
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from tqdm import tqdm
+
+
+class UserError(Exception):
+    """A problem that the user can mend. Its message is one line that names the file and the cause."""
+
+
+def say(message: str) -> None:
+    """Print a message without tearing a progress bar."""
+    tqdm.write(message, file=sys.stderr)
+
+
+def progress(items: Iterable[Any] | None = None, **options: Any) -> tqdm:
+    """A progress bar, redrawn rarely when stderr is a log file."""
+    interval = 0.1 if sys.stderr.isatty() else 5
+    return tqdm(items, mininterval=interval, miniters=1, dynamic_ncols=True, **options)
+
+
+def first_line(error: BaseException) -> str:
+    """A library's account of an error, cut to fit into one of our one-line messages."""
+    return (str(error).strip() or type(error).__name__).splitlines()[0]
+
+
+def run_command(main: Callable[[list[str]], object]) -> None:
+    """Call a script's `main`, and turn what is no fault of the code into one line and a non-zero exit."""
+    try:
+        main(sys.argv[1:])
+    except (UserError, OSError) as error:
+        sys.exit(f"error: {error}")
+    except KeyboardInterrupt:
+        say("Stopped. The same command resumes a run.")
+        sys.exit(130)

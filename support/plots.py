@@ -1,0 +1,58 @@
+"""The pictures that a run saves. matplotlib is imported only when one is drawn."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+
+from support.files import atomic
+
+
+@contextmanager
+def picture(path: Path, title: str, size: tuple[float, float] = (6.4, 4.2)) -> Iterator[Any]:
+    """Axes to draw on, saved to `path` at the end. Text is drawn as it is typed, dollar signs included."""
+    import matplotlib
+    from matplotlib.figure import Figure
+
+    with matplotlib.rc_context({"text.parse_math": False, "axes.spines.top": False, "axes.spines.right": False}):
+        figure = Figure(figsize=size, layout="constrained")
+        axes = figure.subplots()
+        axes.set_title(title, fontsize=10, wrap=True)
+        yield axes
+        with atomic(path) as file:
+            figure.savefig(file, format="png", dpi=120)
+
+
+def accuracy_curves(path: Path, title: str, x_label: str, curves: Mapping[str, Mapping[Any, Sequence[Any]]]) -> None:
+    """`curves[name][x]` is an accuracy and its interval, which may be None. The paper's curves are dashed."""
+    with picture(path, title) as axes:
+        for name, points in curves.items():
+            mean, spread = np.array(list(points.values()), dtype=float).T
+            (line,) = axes.plot(list(points), mean, "x--" if name.startswith("paper") else "o-", label=name)
+            axes.fill_between(list(points), mean - spread, mean + spread, color=line.get_color(), alpha=0.2, lw=0)
+        axes.set(xlabel=x_label, ylabel="accuracy (%)", ylim=(0, 100))
+        axes.set_xticks(sorted({x for points in curves.values() for x in points}))
+        axes.grid(alpha=0.3)
+        axes.legend(fontsize=8)
+
+
+def cluster_sheet(path: Path, title: str, rows: Sequence[Tensor], weights: Sequence[Tensor] | None = None) -> None:
+    """A row of images (K, C, H, W) for each cluster. With `weights`, a darker frame is a larger one in its row."""
+    import matplotlib
+
+    side, columns = rows[0].shape[-1], max(map(len, rows))
+    edge = side // 7
+    cell = side + 2 * edge + 2
+    sheet = np.ones((len(rows) * cell, columns * cell, 3))
+    for i, row in enumerate(rows):
+        for j, image in enumerate(row.cpu()):
+            tile = sheet[i * cell + 1 : (i + 1) * cell - 1, j * cell + 1 : (j + 1) * cell - 1]
+            if weights is not None:
+                tile[:] = matplotlib.colormaps["Oranges"](float(weights[i][j] / weights[i].max()) * 0.95)[:3]
+            tile[edge:-edge, edge:-edge] = image.permute(1, 2, 0).numpy() / 255
+    with picture(path, title, (max(6, 0.45 * columns), 0.45 * len(rows) + 0.6)) as axes:
+        axes.imshow(sheet, interpolation="nearest")
+        axes.set_axis_off()
