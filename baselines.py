@@ -6,10 +6,18 @@ Each uses the data, network, flags and scoring of the method that it is compared
     python baselines.py anml --dataset omniglot [--oracle]      # with gated features (Beaulieu et al. 2020)
     python baselines.py frozen --dataset omniglot --features pixels|untrained|embedding
 
-Add --help after a baseline's name for its flags.
+    python baselines.py pscl   --order 1 --labels 5 [--equal-steps]    # the labelled texts alone
+    python baselines.py ss-mtl --order 1 --labels 5                    # all tasks at once
+    python baselines.py fscl   --order 1                               # every text labelled
+    python baselines.py frozen --order 1 --labels 5                    # the nearest mean of the labelled texts
+
+Add --help after a baseline's name for its flags (for frozen on images: frozen --dataset omniglot --help).
 """
 
+import itertools
+import random
 from argparse import Namespace
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
@@ -20,11 +28,15 @@ from torch.func import functional_call
 
 import fusion_tasks
 import meml
+import meta_aug
+from common import Stream, TextTask
 from fusion_tasks import Task
+from meta_aug import Episode
 from support import flags, image_results
 from support.device import Layers, choose_compute
+from support.encoder import Encoder
 from support.messages import UserError, run_command
-from support.runs import open_run
+from support.runs import Run, open_run
 
 # OML: MEML without the meta-example
 
@@ -136,16 +148,105 @@ def frozen_images(argv: list[str]) -> dict[str, Any]:
     return run.result
 
 
+# PSCL, SS-MTL and FSCL: Meta-Aug's model and loops, on other episodes
+
+
+def pscl_episodes(stream: Stream, *, equal_steps: bool) -> list[Episode]:
+    """The labelled texts alone. In the paper that is five optimiser steps in all, which is no control for hundreds.
+
+    With `equal_steps`, a task's labelled episodes repeat until it has taken as many steps as Meta-Aug takes on it.
+    """
+    episodes: list[Episode] = []
+    for number, task in enumerate(stream.tasks):
+        full = meta_aug.episodes_of(task, number)
+        labelled = [episode for episode in full if episode.labels]
+        if not labelled:
+            raise UserError(f"{task.name} has no label, so PSCL has nothing to learn from it")
+        episodes += itertools.islice(itertools.cycle(labelled), len(full if equal_steps else labelled))
+    return episodes
+
+
+def ss_mtl_episodes(stream: Stream, seed: int) -> list[Episode]:
+    """The stream becomes one task, shuffled."""
+    merged = TextTask("all tasks", [], [])
+    for task in stream.tasks:
+        merged.labelled += task.labelled
+        merged.unlabelled += task.unlabelled
+    random.Random(seed).shuffle(merged.labelled)
+    random.Random(seed).shuffle(merged.unlabelled)
+    stream.tasks = [merged]
+    return meta_aug.all_episodes(stream)
+
+
+def text_baseline(name: str, argv: list[str]) -> dict[str, Any]:
+    parser = flags.Parser(name, __doc__)
+    if name == "pscl":
+        parser.add_argument("--equal-steps", action="store_true", help="take as many optimiser steps as Meta-Aug")
+    meta_aug.add_data_flags(parser)
+    meta_aug.add_training_flags(parser)
+    args = parser.read(argv)
+    args.method = name
+    if name == "ss-mtl":
+        return meta_aug.meta_learn(args, __file__, partial(ss_mtl_episodes, seed=args.seed))
+    flags.refuse(args, ["no_prototype_labels"], f"on {name}, which makes no pseudo-label")
+    if name == "pscl":
+        return meta_aug.meta_learn(args, __file__, partial(pscl_episodes, equal_steps=args.equal_steps))
+    flags.refuse(args, ["labels"], "on fscl, where every text is labelled")
+    if args.tasks:
+        raise UserError("fscl needs every text's label. For fully labelled files, use pscl")
+    return meta_aug.meta_learn(args, __file__, meta_aug.all_episodes)
+
+
+# The control for texts: no training, and the mean of each class's labelled texts
+
+
+@torch.no_grad()
+def nearest_mean(encoder: Encoder, stream: Stream, run: Run) -> tuple[list[dict[str, Any]], None]:
+    sums = torch.zeros(len(stream.classes), encoder.size, device=run.compute.device)
+    vectors: dict[str, Tensor] = {}  # the encoder never changes, so a test text is encoded once
+
+    def classify(texts: Sequence[str]) -> Tensor:
+        new = [text for text in texts if text not in vectors]
+        vectors.update(zip(new, encoder(new), strict=True))
+        # Nearest by cosine. By distance, a class with more labels has a shorter mean, and draws the others' texts.
+        scores = torch.stack([vectors[text] for text in texts]) @ F.normalize(sums).T
+        return scores.masked_fill(~sums.any(dim=1), -torch.inf)
+
+    history = []
+    for number, task in enumerate(stream.tasks):
+        labels = torch.tensor([label for _, label in task.labelled], dtype=torch.long, device=sums.device)
+        sums.index_add_(0, labels, encoder([text for text, _ in task.labelled]))
+        history.append(meta_aug.test_after(number, classify, stream, run, {}))
+    return history, None
+
+
+def frozen_texts(argv: list[str]) -> dict[str, Any]:
+    parser = flags.Parser("frozen", __doc__)
+    meta_aug.add_data_flags(parser)
+    args = parser.read(argv)
+    args.method = "frozen"
+    if args.tasks and not args.test:
+        raise UserError("frozen keeps no model, so with --tasks it needs --test")
+    return meta_aug.experiment(args, __file__, nearest_mean)
+
+
 def main(argv: list[str]) -> dict[str, Any]:
     name, rest = (argv or [""])[0], argv[1:]
     if name in ("oml", "anml"):
         return image_baseline(name, rest)
+    if name in ("pscl", "ss-mtl", "fscl"):
+        return text_baseline(name, rest)
     if name == "frozen":
-        return frozen_images(rest)
+        typed = {word.split("=")[0] for word in rest}
+        if "--dataset" in typed:
+            return frozen_images(rest)
+        if typed & {"--order", "--labels", "--only", "--tasks", "--docstrings", "--encoder", "-h", "--help"}:
+            return frozen_texts(rest)
+        raise UserError("frozen needs --dataset for images, or --order or --tasks for texts")
     if name in ("-h", "--help"):
         print(__doc__)
         return {}
-    raise UserError("name a baseline first: oml, anml or frozen (see --help)")
+    raise UserError("name a baseline first: oml, anml, pscl, ss-mtl, fscl or frozen (see --help)")
 
 
 if __name__ == "__main__":

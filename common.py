@@ -1,6 +1,10 @@
 """What both papers' scripts share: data loading, augmentation and metrics."""
 
+import functools
 import math
+import random
+import re
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -11,12 +15,15 @@ import torch.nn.functional as F
 from numpy.random import Generator
 from torch import Tensor
 
+from support import text_sets
 from support.device import send
 from support.files import cached, digest
 from support.fingerprint import fingerprint
 from support.glyphs import CHARACTERS, draw_glyphs
 from support.image_sets import read_folder, read_omniglot
 from support.messages import UserError
+from support.text_files import add_classes, read_texts
+from support.wordnet import require_wordnet
 
 # Images: loading
 
@@ -167,7 +174,172 @@ def augmented_sets(images: Tensor, rng: Generator) -> Tensor:
     return torch.stack([flip(images, rng), jitter(images, rng), crop_and_turn(images, rng)])
 
 
+# Texts: loading
+
+ORDERS = {  # Table 1 of the Meta-Aug paper
+    1: ("yelp", "agnews", "dbpedia", "amazon", "yahoo"),
+    2: ("dbpedia", "yahoo", "agnews", "amazon", "yelp"),
+    3: ("yelp", "yahoo", "amazon", "dbpedia", "agnews"),
+    4: ("agnews", "yelp", "amazon", "yahoo", "dbpedia"),
+}
+TRAIN_ROWS, VALIDATION_ROWS, TEST_ROWS = 11_500, 1_500, 7_600
+
+Examples = list[tuple[str, int]]  # texts, each with its class
+
+
+@dataclass
+class TextTask:
+    """All that a learner may see of one task."""
+
+    name: str
+    labelled: Examples
+    unlabelled: list[str]
+
+
+@dataclass
+class Stream:
+    tasks: list[TextTask]
+    tests: dict[str, Examples]
+    classes: list[str]
+    truth: dict[str, int]  # the hidden labels, for the log alone
+    about: dict[str, Any]  # for the run's record: which copy of the data, and how much of it
+
+
+def make_stream(
+    tasks: list[TextTask], tests: dict[str, Examples], classes: list[str], truth: dict[str, int], copy: str
+) -> Stream:
+    about = {
+        "copy": copy,
+        "labelled": [len(task.labelled) for task in tasks],
+        "unlabelled": [len(task.unlabelled) for task in tasks],
+        "test": [len(rows) for rows in tests.values()],
+        "digest": digest(tasks, tests, classes),
+    }
+    return Stream(tasks, tests, classes, truth, about)
+
+
+def hide_labels(name: str, rows: Examples, labels: int | None, size: int, seed: int) -> TextTask:
+    """A task of `size` random rows, of which `labels` a class keep their label (None: all of them)."""
+    rows = random.Random(f"{seed} {name}").sample(rows, len(rows))
+    if labels is None:
+        return TextTask(name, rows[:size], [])
+    kept = {row for members in groups(np.array([label for _, label in rows])) for row in members[:labels]}
+    if len(kept) > size:
+        raise UserError(f"{name}: its {len(kept)} labelled texts do not fit in --train-size {size}")
+    unlabelled = [text for row, (text, _) in enumerate(rows) if row not in kept]
+    return TextTask(name, [rows[row] for row in sorted(kept)], unlabelled[: size - len(kept)])
+
+
+def load_benchmark(names: Sequence[str], args: Any) -> Stream:
+    """The paper's datasets, or the built-in ones. `args` has the flags of meta_aug.py that describe the data."""
+    builtin = names[0] in text_sets.DOCSTRINGS
+    stems = {name: "stars" if name in ("yelp", "amazon") else name for name in names}  # those two share their classes
+    counts = {
+        stems[name]: len(text_sets.DOCSTRINGS[name]) if builtin else text_sets.DATASETS[name][2] for name in names
+    }
+    classes = [f"{stem} {number + 1}" for stem in sorted(counts) for number in range(counts[stem])]
+    tasks, tests, truth, reduced = [], {}, {}, False
+    for name in names:
+        if builtin:
+            rows = text_sets.docstrings(name, 400)
+            train, test = rows[: -len(rows) // 4], rows[-len(rows) // 4 :]
+        elif args.split == "validation":
+            rows, total = text_sets.sample(name, "train", TRAIN_ROWS, args.data_dir, args.cache_dir)
+            train, test = rows[:-VALIDATION_ROWS], rows[-VALIDATION_ROWS:]
+        else:
+            train, total = text_sets.sample(
+                name, "train", max(TRAIN_ROWS, args.train_size), args.data_dir, args.cache_dir
+            )
+            test, _ = text_sets.sample(name, "test", max(TEST_ROWS, args.test_size), args.data_dir, args.cache_dir)
+        reduced = reduced or (not builtin and total < 120_000)  # the smallest of the originals
+        if not train:
+            raise UserError(f"{name} has too few training rows to hold {VALIDATION_ROWS} out for validation")
+        first = classes.index(f"{stems[name]} 1")
+        train, test = ([(text, first + label) for text, label in part] for part in (train, test))
+        tasks.append(hide_labels(name, train, args.labels, args.train_size, args.seed))
+        tests[name] = test[: args.test_size]
+        truth.update(train)
+    copy = "built-in docstrings" if builtin else "Zhang et al.'s datasets" + (" (a stand-in copy)" if reduced else "")
+    return make_stream(tasks, tests, classes, truth, copy)
+
+
+def load_files(
+    task_files: Sequence[Path], test_files: Sequence[Path], columns: list[str], label: str, seed: int
+) -> Stream:
+    """A user's CSV files, one a task. A blank label marks an unlabelled text."""
+    classes: list[str] = []
+    tasks, tests = [], {}
+    for path in task_files:
+        texts, labels = read_texts(path, columns, label)
+        add_classes(classes, labels, path)
+        if not classes:
+            raise UserError(f"{path} has no label, and the first task needs at least one for each of its classes")
+        numbers = {name: number for number, name in enumerate(classes)}
+        rows = random.Random(seed).sample(list(zip(texts, labels, strict=True)), len(texts))  # files are often sorted
+        labelled = [(text, numbers[name]) for text, name in rows if name]
+        tasks.append(TextTask(path.name, labelled, [text for text, name in rows if not name]))
+    for path in test_files:
+        texts, labels = read_texts(path, columns, label)
+        if unknown := sorted(set(labels) - {"", *classes}):
+            raise UserError(f"{path} has the label '{unknown[0]}', which no task has")
+        if not any(labels):
+            raise UserError(f"{path} has no label to test on")
+        key = path.name if path.name not in tests else str(path)
+        tests[key] = [(text, numbers[name]) for text, name in zip(texts, labels, strict=True) if name]
+    return make_stream(tasks, tests, classes, {}, "files " + ", ".join(path.name for path in task_files))
+
+
+# Texts: augmentation (section 4.3 of the Meta-Aug paper), with nlpaug's defaults: 30% of the words, and 10 at most
+
+
+@functools.cache
+def text_editor(action: str) -> Callable[[str], list[str]]:
+    from nlpaug.augmenter import word
+
+    # nlpaug's own tokeniser would turn "don't" into "don ' t", and cut many scripts' words at their vowel signs.
+    options = {
+        "tokenizer": re.compile(r"\S*[^\s.,;:!?]|[.,;:!?]+").findall,
+        "reverse_tokenizer": lambda words: re.sub(r" (?=[.,;:!?]+( |$))", "", " ".join(words)),
+    }
+    if action != "synonym":
+        return word.RandomWordAug(action=action, **options).augment
+    require_wordnet()
+    editor = word.SynonymAug(aug_src="wordnet", **options)
+    tag = functools.lru_cache(1024)(editor.model.pos_tag)  # the memory's texts come again at every step
+    editor.model.pos_tag = lambda words: tag(tuple(words))
+    editor.model.predict = functools.lru_cache(100_000)(editor.model.predict)
+    return editor.augment
+
+
+def augment_text(text: str, actions: tuple[str, ...], seed: object) -> str:
+    """Apply nlpaug's "synonym", "swap" or "delete" in turn. The result depends on the arguments alone."""
+    if len(text.split()) < 2:
+        return text
+    editors, state = [text_editor(action) for action in actions], random.getstate()
+    random.seed(f"{seed} {text}")  # nlpaug draws from the global generator
+    for editor in editors:
+        text = "".join(editor(text)) or text
+    random.setstate(state)
+    return text
+
+
 # Metrics
+
+
+def macro_accuracy(predicted: Sequence[int], labels: Sequence[int]) -> float:
+    """A task's accuracy in percent, each of its classes counting equally."""
+    right = np.array(predicted) == np.array(labels)
+    return 100 * float(np.mean([right[rows].mean() for rows in groups(np.array(labels))]))
+
+
+def average_accuracy(accuracies: dict[str, float]) -> float:
+    """ACC, Eq. 12 of the Meta-Aug paper."""
+    return sum(accuracies.values()) / len(accuracies)
+
+
+def forgetting(single: dict[str, float], continual: dict[str, float]) -> float:
+    """F, Eq. 13: the sum over tasks of what each loses by not being learnt alone. Table 3 prints the mean."""
+    return sum(single[task] - accuracy for task, accuracy in continual.items())
 
 
 def interval(values: list[float]) -> float | None:

@@ -27,9 +27,9 @@ from fusion_tasks import Task, Tasks, embed
 from support import flags, image_results, plots
 from support.convolution import Conv2d
 from support.device import AnyModule, Compute, Layers, adam, choose_compute, graphed, send
-from support.files import digest
+from support.files import digest, read_tensors
 from support.messages import UserError, run_command, say
-from support.runs import Run, load_run, open_run
+from support.runs import Run, open_run, read_result
 
 Layer = Callable[[Tensor], Tensor]
 
@@ -389,7 +389,7 @@ def train_and_test(args: Namespace, script: str, build: Callable[[Namespace, int
 
 def load_model(folder: Path, method: str, build: Callable[[Namespace, int], Model]) -> tuple[Model, dict[str, Any]]:
     """A finished run's model, and that run's result."""
-    result, checkpoint = load_run(folder, (method,))
+    result, checkpoint = read_result(folder, (method,)), read_tensors(folder / "checkpoint.pt")
     model = build(Namespace(**result["config"]), checkpoint["classes"])
     try:
         model.load_state_dict(checkpoint["model"])

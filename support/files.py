@@ -64,7 +64,7 @@ def digest(*parts: object) -> str:
     for part in parts:
         if isinstance(part, torch.Tensor):
             sha.update(repr(tuple(part.shape)).encode())
-            sha.update(part.cpu().contiguous().numpy().data)
+            sha.update(part.detach().cpu().contiguous().numpy().data)
         else:
             sha.update(repr(part).encode())
     return sha.hexdigest()[:12]

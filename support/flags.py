@@ -12,7 +12,7 @@ from support.files import digest
 from support.messages import UserError
 
 # These say where and how a run is made. The other flags say what it is: they are its `config`.
-NOT_SETTINGS = {"out", "data_dir", "cache_dir", "device", "accept_new_code", "given", "name"}
+NOT_SETTINGS = {"out", "data_dir", "cache_dir", "device", "accept_new_code", "workers", "singles", "given", "name"}
 
 
 class Parser(argparse.ArgumentParser):

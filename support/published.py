@@ -16,3 +16,14 @@ FUSION: dict[tuple[str, str, bool], dict[int, float]] = {
         ("memlx", False): (82.8, 50.6, 49.8, 42.0, 34.9, 31.0),
     }.items()
 }
+
+# Meta-Aug, Table 2: ACC by (method, labels a class), on orders 1 to 4. BERT-base at full size, best 3 of 5 trials
+META_AUG: dict[tuple[str, int | None], tuple[float, ...]] = {
+    ("pscl", 1): (9.0, 4.4, 8.5, 6.6),
+    ("meta-aug", 1): (58.7, 59.9, 58.0, 53.5),
+    ("ss-mtl", 1): (60.5, 60.5, 62.3, 61.2),
+    ("pscl", 5): (9.7, 3.7, 9.0, 7.3),
+    ("meta-aug", 5): (57.3, 63.4, 60.5, 53.3),
+    ("ss-mtl", 5): (61.5, 62.8, 61.8, 62.0),
+    ("fscl", None): (63.2, 66.3, 65.8, 60.5),
+}

@@ -39,6 +39,7 @@ class Run:
         self.identity = json.loads(json.dumps({"format": FORMAT, **identity}, default=str))
         self.accept_new_code = False
         self.seconds: dict[str, float] = {}
+        self.time_in_phases = 0.0  # a phase may run inside another, and must not count twice
         self.result: dict[str, Any] | None = None
         self.losses: list[Tensor] = []
         self.lock = FileLock(folder / ".lock")
@@ -93,7 +94,7 @@ class Run:
         if earlier:
             self.identity["earlier_code"] = earlier
 
-    def steps(self, phase: str, total: int, **state: Any) -> Iterator[int]:
+    def steps(self, phase: str, total: int, /, **state: Any) -> Iterator[int]:
         """Count from 0 to `total` with a progress bar, or from where a killed run had got to.
 
         `state` is all that the loop changes: modules, optimisers, lists and dicts. It is saved between steps and
@@ -112,8 +113,9 @@ class Run:
         if first >= total:
             return
         began = shown = saved_at = time.monotonic()
+        other_phases = self.time_in_phases
         warned = False
-        with progress(total=total, initial=first, desc=phase, smoothing=0.05) as bar:
+        with progress(total=total, initial=first, desc=phase, smoothing=0.05, leave=None) as bar:
             for step in range(first, total):
                 yield step
                 now, done = time.monotonic(), step + 1
@@ -127,9 +129,10 @@ class Run:
                         warned = True
                         say(f"{phase} will take about {hours:.1f} hours. It resumes if stopped; --quick is shorter.")
                 if save:
-                    self.seconds[phase], saved_at = spent + now - began, now
+                    self.seconds[phase], saved_at = spent + now - began - (self.time_in_phases - other_phases), now
                     content = {key: getattr(value, "state_dict", lambda v=value: v)() for key, value in state.items()}
                     write_tensors(path, {"step": done, "seconds": self.seconds[phase], "state": content})
+        self.time_in_phases = other_phases + time.monotonic() - began
 
     def log(self, loss: Tensor) -> None:
         """Hand over this step's loss, to be shown and checked."""
@@ -169,15 +172,15 @@ def open_run(args: Namespace, script: str, data: dict[str, Any], compute: Comput
     return run
 
 
-def load_run(folder: Path, methods: tuple[str, ...]) -> tuple[dict[str, Any], Any]:
-    """The result and the checkpoint of a finished run of one of `methods`."""
+def read_result(folder: Path, methods: tuple[str, ...]) -> dict[str, Any]:
+    """The result of a finished run of one of `methods`."""
     if not (folder / "result.json").exists():
         state = "unfinished: its command resumes it" if (folder / "run.json").exists() else "not a run folder"
         raise UserError(f"{folder} is {state}")
     result = read_record(folder / "result.json")
     if (method := result["config"].get("method")) not in methods:
         raise UserError(f"{folder} is a run of {method}, and this command needs one of {' or '.join(methods)}")
-    return result, read_tensors(folder / "checkpoint.pt")
+    return result
 
 
 def read_record(path: Path) -> dict[str, Any]:

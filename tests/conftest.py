@@ -10,6 +10,9 @@ import pytest
 import torch
 from PIL import Image
 
+from support import runs
+from tests import tiny
+
 ROOT = Path(__file__).resolve().parents[1]
 DATA_DIR = os.environ.get("DATA_DIR") and Path(os.environ["DATA_DIR"]).resolve()
 real_data = pytest.mark.skipif(not DATA_DIR, reason="DATA_DIR is not set")
@@ -77,3 +80,35 @@ def server():
     yield web
     web.shutdown()
     web.server_close()
+
+
+@pytest.fixture(scope="session")
+def tiny_encoder(tmp_path_factory):
+    return tiny.build_encoder(tmp_path_factory.mktemp("encoder"))
+
+
+@pytest.fixture(scope="session")
+def benchmark(tmp_path_factory):
+    return tiny.write_benchmark(tmp_path_factory.mktemp("texts") / "text")
+
+
+def run_with_breaks(monkeypatch, main, argv, every):
+    """Stop the run after every few checkpoints, and start it again. Returns the phases that were interrupted."""
+    write, phases = runs.write_tensors, []
+
+    def write_and_stop(path, content):
+        write(path, content)
+        if path.parent.name == "progress":
+            phases.append(path.stem)
+            if len(phases) % every == 0:
+                raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch:
+        patch.setattr(runs, "SAVE_EVERY", 0)
+        patch.setattr(runs, "write_tensors", write_and_stop)
+        while True:
+            try:
+                main(argv)
+                return set(phases[every - 1 :: every])
+            except KeyboardInterrupt:
+                continue

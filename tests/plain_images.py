@@ -11,7 +11,7 @@ def features(model, images):
     """The library's own convolutions."""
     for conv in model.features:
         if isinstance(conv, nn.Conv2d):
-            images = F.relu(F.conv2d(images, conv.weight.contiguous(), conv.bias, conv.stride))
+            images = F.relu(F.conv2d(images, conv.weight, conv.bias, conv.stride))
     return images.flatten(1)
 
 
@@ -37,6 +37,11 @@ def meml_loss(model, task, inner_lr):
 
 def oml_loss(model, task, inner_lr):
     return adapted_loss(model, task, [features(model, image[None])[0] for image in task.support], inner_lr)
+
+
+@torch.no_grad()
+def hardest(model, candidates, labels):
+    return max(candidates, key=lambda images: F.cross_entropy(model.head(features(model, images)), labels).item())
 
 
 def outer_step(model, optimiser, loss):

@@ -143,8 +143,7 @@ def test_memlx_trains_on_the_hardest_support_and_the_hardest_query(seed):
     rng = default_rng(seed)
     meml.redraw(rng, 1, model.last_weight())
     for images, labels, kept in ((*task[:2], seen[0].support), (*task[2:], seen[0].query)):
-        candidates = augmented_sets(images, rng)
-        assert torch.equal(kept, max(candidates, key=lambda x, y=labels: F.cross_entropy(model(x), y).item()))
+        assert torch.equal(kept, plain.hardest(model, augmented_sets(images, rng), labels))
 
 
 @pytest.mark.parametrize("method", METHODS)

@@ -23,7 +23,7 @@ from support import image_sets, runs
 from support.download import download
 from support.files import atomic, read_tensors
 from support.messages import UserError
-from tests.conftest import EXACT, ROOT, command, write_classes
+from tests.conftest import EXACT, ROOT, command, run_with_breaks, write_classes
 
 
 def small(photos, *more):
@@ -45,28 +45,6 @@ def assert_same_run(first, second):
     assert results[0] == results[1]
     weights = [read_tensors(Path(folder, "checkpoint.pt"))["model"] for folder in (first, second)]
     torch.testing.assert_close(*weights, rtol=0, atol=0)
-
-
-def run_with_breaks(monkeypatch, main, argv, every):
-    """Stop the run after every few checkpoints, and start it again. Returns the phases that were interrupted."""
-    write, phases = runs.write_tensors, []
-
-    def write_and_stop(path, content):
-        write(path, content)
-        if path.parent.name == "progress":
-            phases.append(path.stem)
-            if len(phases) % every == 0:
-                raise KeyboardInterrupt
-
-    with monkeypatch.context() as patch:
-        patch.setattr(runs, "SAVE_EVERY", 0)
-        patch.setattr(runs, "write_tensors", write_and_stop)
-        while True:
-            try:
-                main(argv)
-                return set(phases[every - 1 :: every])
-            except KeyboardInterrupt:
-                continue
 
 
 @pytest.mark.parametrize("embedding", ["ACAI", "DeepCluster"])

@@ -1,0 +1,456 @@
+"""Meta-Aug: learn text classification tasks one after another, each from a few labels and much unlabelled text.
+
+"Semi-supervised Continual Learning with Meta Self-training and Consistency Regularization" (anonymous ACL
+submission). Equation and line numbers are the paper's. Read literally, its Algorithm 1 does not learn here, so the
+default makes four deviations. Each is marked below, and docs/meta-aug.md has what each is worth.
+
+    python meta_aug.py --order 1 --labels 5                    # Table 2: BERT-base, for a GPU
+    python meta_aug.py --order 1 --labels 5 --quick            # about ten minutes on a CPU
+    python meta_aug.py --order 1 --quick --literal             # Algorithm 1 as it is printed
+    python meta_aug.py --tasks jan.csv feb.csv --test test.csv # columns text,label; a blank label is unlabelled
+"""
+
+import copy
+import os
+from argparse import Namespace
+from collections.abc import Callable, Sequence
+from contextlib import closing
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from numpy.random import default_rng
+from torch import Tensor, nn
+
+import common
+from common import Examples, Stream, TextTask
+from support import flags, text_results, text_sets
+from support.ahead import Ahead
+from support.device import adam, choose_compute, send
+from support.encoder import Encoder
+from support.messages import UserError, run_command, say
+from support.runs import Run, open_run, read_result
+
+BATCH, BATCHES = 16, 5  # an episode is m = 5 batches of 16
+DEVIATIONS = ("fresh-prototypes", "own-classes", "running-mean", "prototype-head")
+
+Augment = Callable[[Sequence[str], str], list[str]]  # texts, and "none", "weak" or "strong"
+
+
+class Episode(NamedTuple):
+    texts: list[str]
+    labels: list[int] | None
+    classes: list[int]  # those that this episode's texts may belong to
+    task: int  # for the log alone
+
+
+# The model (section 4.1)
+
+
+class Model(nn.Module):
+    """The prototypical network h (encoder and projection), the linear head g, the prototypes and the memory M."""
+
+    def __init__(self, encoder: Encoder, classes: int) -> None:
+        super().__init__()
+        wide, size = encoder.size, encoder.size - max(1, encoder.size // 16)  # N and D < N
+        first, second = nn.Linear(wide, wide, bias=False), nn.Linear(wide, size, bias=False)
+        nn.init.orthogonal_(first.weight, gain=0.5)  # start close to a rotation, which keeps the encoder's distances
+        nn.init.orthogonal_(second.weight)
+        self.encoder, self.projection = encoder, nn.Sequential(first, nn.Tanh(), second, nn.LayerNorm(size))
+        self.head = nn.Linear(size, classes)
+        self.prototypes = nn.Buffer(torch.zeros(classes, size))
+        self.anchors = nn.Buffer(torch.zeros(classes, size))  # the mean of each class's memory, when last embedded
+        self.counts = nn.Buffer(torch.zeros(classes))  # how many texts have been given each class
+        self.memory: dict[int, list[str]] = {}
+
+    def embed(self, texts: Sequence[str]) -> Tensor:
+        return self.projection(self.encoder(texts))
+
+    def logits(self, features: Tensor, head: nn.Module) -> Tensor:
+        return head(features).masked_fill(self.counts == 0, -torch.inf)  # classes that have not come yet take no part
+
+    def remembered(self, classes: Sequence[int] | None = None) -> tuple[list[str], Tensor]:
+        """The memory's texts and labels, of these classes or of all."""
+        rows = [(text, k) for k in sorted(self.memory) if classes is None or k in classes for text in self.memory[k]]
+        return [text for text, _ in rows], send(np.array([k for _, k in rows], np.int64), self.counts.device)
+
+
+# Prototypes and memory (section 4.2)
+
+
+def class_means(features: Tensor, labels: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """The classes that occur (K,), the mean of each (K, D), and their sizes (K,)."""
+    classes, rows, sizes = labels.unique(return_inverse=True, return_counts=True)
+    return (
+        classes,
+        (rows == torch.arange(len(classes), device=rows.device)[:, None]).to(features) @ features / sizes[:, None],
+        sizes,
+    )
+
+
+def refresh_prototypes(model: Model, stored: Tensor, labels: Tensor) -> None:
+    """Move each prototype as far as its memory's embeddings, `stored`, have moved since they were last made."""
+    classes, means, _ = class_means(stored, labels)
+    model.prototypes[classes] += means - model.anchors[classes]
+    model.anchors[classes] = means
+
+
+def pseudo_labels(model: Model, features: Tensor, classes: list[int], *, by_prototype: bool) -> Tensor:
+    """Line 8: the nearest prototype among `classes`. The ablation of Table 4 asks the head instead."""
+    scores = -torch.cdist(features, model.prototypes) if by_prototype else model.head(features)
+    allowed = send(np.array(classes), features.device)
+    return allowed[scores[:, allowed].argmax(dim=1)]
+
+
+def select_memory(model: Model, texts: list[str], features: Tensor, labels: Tensor, size: int) -> None:
+    """Lines 12 and 14: of the texts with each label, keep the `size` nearest to its prototype."""
+    distances = (features - model.prototypes[labels]).norm(dim=1)
+    nearest: dict[int, dict[str, int]] = {}
+    for row, label in zip(*torch.stack([order := distances.argsort(stable=True), labels[order]]).tolist(), strict=True):
+        if len(nearest.setdefault(label, {})) < size:
+            nearest[label].setdefault(texts[row], row)  # a text that comes twice takes one place
+    model.memory.update({label: list(kept) for label, kept in nearest.items()})
+    rows = [row for kept in nearest.values() for row in kept.values()]
+    classes, means, _ = class_means(features[rows], labels[rows])
+    model.anchors[classes] = means
+
+
+def head_from_prototypes(model: Model, head: nn.Linear, classes: list[int]) -> None:
+    """Set these classes' rows so that the head answers the nearest prototype (as in Triantafillou et al. 2020)."""
+    prototypes, sharpness = model.prototypes[classes], 64 / head.in_features
+    head.weight.data[classes] = sharpness * prototypes
+    head.bias.data[classes] = -sharpness * prototypes.square().sum(dim=1) / 2
+
+
+# The two loops (section 4.4)
+
+
+def inner_loss(model: Model, head: nn.Module, labels: Tensor, plain: Tensor, *augmented: Tensor) -> Tensor:
+    """Eq. 4 given a batch's weakly augmented features, Eq. 6 given weak and strong ones, Eq. 11 given neither."""
+    loss = F.cross_entropy(model.logits(plain, head), labels)
+    if len(augmented) == 2:  # the strong view must agree with the head's answer to the weak one
+        labels = model.logits(augmented[0], head).argmax(dim=1)
+    return loss + F.cross_entropy(model.logits(augmented[-1], head), labels) if augmented else loss
+
+
+@torch.enable_grad()
+def inner_loop(model: Model, head: nn.Linear, labels: Tensor, views: Sequence[Tensor], inner_lr: float) -> nn.Linear:
+    """Eq. 7: a copy of `head` after one SGD step on each batch. The features carry no graph, so h stays as it is."""
+    head = copy.deepcopy(head)
+    for batch in zip(*(tensor.split(BATCH) for tensor in (labels, *views)), strict=True):
+        grads = torch.autograd.grad(inner_loss(model, head, *batch), list(head.parameters()))
+        for parameter, grad in zip(head.parameters(), grads, strict=True):
+            parameter.data -= inner_lr * grad
+    return head
+
+
+def outer_gradient(model: Model, adapted: nn.Linear, texts: list[str], labels: Tensor) -> Tensor:
+    """Eq. 9's loss, leaving its first-order gradient (Eq. 10) in the model. It is summed in pieces, to save memory."""
+    model.zero_grad()
+    adapted.zero_grad()
+    total = model.counts.new_zeros(())
+    for rows, vectors in model.encoder.pieces(texts):
+        logits = model.logits(model.projection(vectors), adapted)
+        loss = F.cross_entropy(logits, labels[send(rows, labels.device)], reduction="sum") / len(texts)
+        loss.backward()
+        total += loss.detach()
+    model.head.weight.grad, model.head.bias.grad = adapted.weight.grad, adapted.bias.grad
+    return total
+
+
+@torch.no_grad()
+def learn_from(model: Model, episode: Episode, augment: Augment, args: Namespace) -> tuple[nn.Linear, Tensor]:
+    """Lines 3 to 14 of Algorithm 1. Returns the adapted head, and the labels that the episode's texts were given."""
+    # Deviation (own-classes): the paper labels among all prototypes, and old classes then swallow a new task's texts.
+    classes = episode.classes if "own-classes" in args.deviations else sorted({*model.memory, *episode.classes})
+    stored_texts, stored_labels = model.remembered(classes)
+    kinds = [] if args.no_augmentation else ["weak"] if episode.labels else ["weak", "strong"]
+    texts = episode.texts + [text for kind in kinds for text in augment(episode.texts, kind)]
+    embedded, stored = model.embed(texts + stored_texts).split([len(texts), len(stored_texts)])
+    views = embedded.chunk(1 + len(kinds))
+
+    if "fresh-prototypes" in args.deviations:  # Deviation: a prototype made before an outer step is stale after it.
+        refresh_prototypes(model, stored, stored_labels)
+    if episode.labels:
+        labels = send(np.array(episode.labels), stored.device)
+    else:
+        labels = pseudo_labels(model, views[0], classes, by_prototype=not args.no_prototype_labels)
+
+    given, means, sizes = class_means(views[0], labels)
+    model.counts[given] += sizes
+    if "running-mean" in args.deviations:
+        # Deviation: a prototype is the mean of every text given its label. The paper's five are too few, and drift.
+        model.prototypes[given] += (means - model.prototypes[given]) * (sizes / model.counts[given])[:, None]
+    elif episode.labels:
+        model.prototypes[given] = means  # line 6
+    if "prototype-head" in args.deviations:  # Deviation: at the paper's rates a random head learns far too slowly.
+        head_from_prototypes(model, model.head, classes)
+    adapted = inner_loop(model, model.head, labels, views, args.inner_lr)  # lines 5 and 9
+
+    candidates = episode.texts + stored_texts, torch.cat([views[0], stored]), torch.cat([labels, stored_labels])
+    select_memory(model, *candidates, args.memory)
+    if "running-mean" not in args.deviations:
+        model.prototypes.copy_(model.anchors)  # line 13
+    return adapted, labels
+
+
+def outer_step(model: Model, adapted: nn.Linear, optimiser: Any, augment: Augment, args: Namespace) -> Tensor:
+    """Lines 16 and 17: one Adam step on the whole memory, augmented."""
+    texts, labels = model.remembered()
+    loss = outer_gradient(model, adapted, augment(texts, args.meta_augmentation), labels)
+    optimiser.step()
+    return loss
+
+
+# Meta-inference (section 4.5)
+
+
+@torch.no_grad()
+def classifier(model: Model, args: Namespace) -> Callable[[Sequence[str]], Tensor]:
+    """Eq. 11: tune a copy of the head on m batches of the memory. Returns a function from texts alone to logits."""
+    texts, labels = model.remembered()
+    stored, head = model.embed(texts), copy.deepcopy(model.head)
+    if "prototype-head" in args.deviations:
+        refreshed = copy.deepcopy(model, {id(model.encoder): model.encoder})  # a test must not change the model
+        if "fresh-prototypes" in args.deviations:
+            refresh_prototypes(refreshed, stored, labels)
+        head_from_prototypes(refreshed, head, sorted(model.memory))
+    rows = send(default_rng(args.seed).permutation(len(texts))[: BATCH * BATCHES], labels.device)
+    head = inner_loop(model, head, labels[rows], [stored[rows]], args.inner_lr)
+    return torch.no_grad()(lambda texts: model.logits(model.embed(texts), head))
+
+
+# Training and evaluation
+
+
+def episodes_of(task: TextTask, number: int) -> list[Episode]:
+    """A task opens with its labelled texts, and the unlabelled ones follow. Each is seen once."""
+    size, episodes, classes = BATCH * BATCHES, [], sorted({label for _, label in task.labelled})
+    for start in range(0, len(task.labelled), size):
+        texts, labels = zip(*task.labelled[start : start + size], strict=True)
+        episodes.append(Episode(list(texts), list(labels), sorted(set(labels)), number))
+    starts = range(0, len(task.unlabelled), size)
+    return episodes + [Episode(task.unlabelled[start : start + size], None, classes, number) for start in starts]
+
+
+def all_episodes(stream: Stream) -> list[Episode]:
+    return [episode for number, task in enumerate(stream.tasks) for episode in episodes_of(task, number)]
+
+
+class Augmenter:
+    """The augmentations of step `step`. With workers, the next step's are made while the GPU is busy with this one."""
+
+    def __init__(self, args: Namespace) -> None:
+        strong = ("swap", "delete") if args.no_synonyms else ("synonym", "swap", "delete")
+        self.actions, self.args, self.step = {"none": (), "weak": ("swap",), "strong": strong}, args, 0
+        self.ahead = Ahead(common.augment_text, args.workers)
+
+    def calls(self, texts: Sequence[str], kind: str, step: int) -> list[tuple[str, tuple[str, ...], Any]]:
+        words = self.args.max_tokens  # cut first, so that no edit falls where the encoder does not read
+        short = [" ".join(text.split(maxsplit=words)[:words]) for text in texts]
+        return [(text, self.actions[kind], (step, self.args.seed, kind)) for text in short]
+
+    def __call__(self, texts: Sequence[str], kind: str) -> list[str]:
+        return [self.ahead(*call) for call in self.calls(texts, kind, self.step)]
+
+    def prepare(self, upcoming: Episode, memory: list[str]) -> None:
+        self.ahead.keep_only(lambda text, actions, seed: seed[0] >= self.step)
+        if not self.args.no_augmentation:
+            for kind in {"weak", "weak" if upcoming.labels else "strong", self.args.meta_augmentation}:
+                self.ahead.announce(self.calls(upcoming.texts, kind, self.step + 1))
+            self.ahead.announce(self.calls(memory, self.args.meta_augmentation, self.step + 1))
+
+
+def train(model: Model, episodes: list[Episode], stream: Stream, args: Namespace, run: Run) -> list[dict[str, Any]]:
+    """Algorithm 1, with a test after each task. Returns the log of each task."""
+    optimiser, augment = adam(model.parameters(), args.outer_lr), Augmenter(args)
+    history: list[dict[str, Any]] = []
+    right: list[bool] = []  # of the current task's pseudo-labels
+    state = {"model": model, "memory": model.memory, "optimiser": optimiser, "history": history, "right": right}
+    with closing(augment.ahead):
+        for augment.step in run.steps("train", len(episodes), **state):
+            episode, upcoming = episodes[augment.step], episodes[augment.step + 1 : augment.step + 2]
+            adapted, labels = learn_from(model, episode, augment, args)
+            if upcoming:
+                augment.prepare(upcoming[0], model.remembered()[0])
+            run.log(outer_step(model, adapted, optimiser, augment, args))
+
+            if not episode.labels:
+                right += against_truth(episode.texts, labels, stream)
+            if not upcoming or upcoming[0].task != episode.task:
+                shares = {"pseudo-labels": right, "memory": against_truth(*model.remembered(), stream)}
+                history.append(test_after(episode.task, classifier(model, args), stream, run, shares))
+                right.clear()
+    return history
+
+
+def against_truth(texts: list[str], labels: Tensor, stream: Stream) -> list[bool]:
+    """Which labels are right. Nothing but the log reads the hidden labels."""
+    pairs = zip(texts, labels.tolist(), strict=True)
+    return [stream.truth[text] == label for text, label in pairs if text in stream.truth]
+
+
+def evaluate(classify: Callable[[Sequence[str]], Tensor], tests: dict[str, Examples], run: Run, phase: str) -> dict:
+    """The accuracy on each test set. Their texts are pooled, so the classifier cannot know a text's task."""
+    texts = sorted({text for rows in tests.values() for text, _ in rows}, key=lambda text: (len(text), text))
+    answers: list[int] = []
+    for chunk in run.steps(phase, -(-len(texts) // 128), answers=answers):
+        answers += classify(texts[128 * chunk : 128 * (chunk + 1)]).argmax(dim=1).tolist()
+    answer = dict(zip(texts, answers, strict=True))
+    return {
+        name: round(common.macro_accuracy([answer[text] for text, _ in rows], [label for _, label in rows]), 2)
+        for name, rows in tests.items()
+    }
+
+
+def test_after(task: int, classify: Callable, stream: Stream, run: Run, shares: dict[str, list[bool]]) -> dict:
+    """One task's entry in the log: the `shares` that were right, and the accuracy on every task so far."""
+    tests = list(stream.tests.items())[: task + 1 if len(stream.tests) == len(stream.tasks) else None]
+    accuracy = evaluate(classify, dict(tests), run, f"test {task + 1}")
+    right = {what: round(100 * float(np.mean(values)), 1) for what, values in shares.items() if values}
+    notes = [f"{what} {share}% right" for what, share in right.items()]
+    notes += [f"accuracy so far {common.average_accuracy(accuracy):.1f}"] if accuracy else []
+    say(f"After {stream.tasks[task].name}: {', '.join(notes) or 'nothing to test on'}")
+    return {"task": stream.tasks[task].name, "right": right, "accuracy": accuracy}
+
+
+# The experiment, which baselines.py shares
+
+SMALL_ENCODER = "sentence-transformers/paraphrase-MiniLM-L3-v2"
+
+
+def add_data_flags(parser: flags.Parser) -> None:
+    group = parser.add_argument_group("data and encoder")
+    source, add = group.add_mutually_exclusive_group().add_argument, group.add_argument
+    source("--order", type=int, choices=common.ORDERS, help="of the five datasets (Table 1; default: 1)")
+    source("--only", choices=text_sets.DATASETS, help="a single task, for A_single of Eq. 13")
+    source("--docstrings", action="store_true", help="three built-in tasks, made of installed libraries' docstrings")
+    source("--tasks", type=Path, nargs="+", metavar="CSV", help="your own tasks, in order")
+    add("--test", type=Path, nargs="+", metavar="CSV", help="labelled files to test --tasks on")
+    add("--text-columns", nargs="+", default=["text"], metavar="NAME", help="of your files, joined (default: text)")
+    add("--label-column", default="label", metavar="NAME", help="of your files (default: label)")
+    add("--labels", type=flags.at_least(1), help="labelled texts a class (paper: 1 and 5; default: 5)")
+    add("--train-size", type=flags.at_least(1), help="texts a task, labelled and not (paper: 11500; Fig. 2)")
+    add("--test-size", type=flags.at_least(1), help="test texts a task (paper: 7600)")
+    add("--split", choices=["test", "validation"], default="test", help="use validation while you choose settings")
+    add("--encoder", help="a Hugging Face name or a folder (paper: google-bert/bert-base-uncased)")
+    add("--max-tokens", type=flags.at_least(4), help="read of each text (paper: 200)")
+    add("--quick", action="store_true", help="a 3-layer encoder, 32 tokens, 1000 training and test texts a task")
+    add("--singles", type=Path, nargs="+", metavar="RUN", help="a finished --only run for each task: print forgetting")
+
+
+def add_training_flags(parser: flags.Parser) -> None:
+    add = parser.add_argument_group("training").add_argument
+    add("--inner-lr", type=flags.positive, default=1e-3, help="alpha (paper: 1e-3)")
+    add("--outer-lr", type=flags.positive, default=3e-5, help="beta (paper: 3e-5)")
+    add("--memory", type=flags.at_least(1), default=5, help="N_select, texts kept a class (paper: 5; Fig. 3)")
+    add("--literal", action="store_true", help="Algorithm 1 with none of our deviations")
+    add("--without", choices=DEVIATIONS, nargs="+", default=[], metavar="NAME", help=", ".join(DEVIATIONS))
+    add("--no-augmentation", action="store_true", help="in neither loop (Table 4)")
+    add("--no-prototype-labels", action="store_true", help="pseudo-labels from the head (Table 4)")
+    add("--meta-augmentation", choices=["none", "weak", "strong"], help="in Eq. 9 (Table 5; default: strong)")
+    add("--no-synonyms", action="store_true", help="strong augmentation without WordNet")
+    add("--workers", type=flags.at_least(0), help="processes that augment ahead (default: up to 8 with a GPU, else 0)")
+
+
+def load_stream(args: Namespace) -> Stream:
+    if args.quick:
+        flags.fill(args, encoder=SMALL_ENCODER, max_tokens=32)
+    flags.fill(args, encoder="google-bert/bert-base-uncased", max_tokens=200)
+    if args.tasks:
+        flags.refuse(args, ["labels", "train_size", "test_size", "split"], "with --tasks")
+        return common.load_files(args.tasks, args.test or [], args.text_columns, args.label_column, args.seed)
+    flags.refuse(args, ["test", "text_columns", "label_column"], "without --tasks")
+    if args.quick:
+        flags.fill(args, train_size=1000, test_size=1000)
+    flags.fill(args, train_size=common.TRAIN_ROWS, test_size=common.TEST_ROWS)
+    if args.method != "fscl":
+        flags.fill(args, labels=5)
+    if args.docstrings:
+        flags.refuse(args, ["split"], "with --docstrings")
+        return common.load_benchmark(list(text_sets.DOCSTRINGS), args)
+    if not args.only:
+        flags.fill(args, order=1)
+    return common.load_benchmark([args.only] if args.only else common.ORDERS[args.order], args)
+
+
+def settle_training_flags(args: Namespace) -> None:
+    if args.literal:
+        flags.refuse(args, ["without"], "with --literal")
+    # In a user's files old classes come back without new labels, so there a text may belong to any known class.
+    left_out = DEVIATIONS if args.literal else [*args.without, *["own-classes"] * bool(args.tasks)]
+    args.deviations = [name for name in DEVIATIONS if name not in left_out]
+    if args.no_augmentation:
+        flags.refuse(args, ["meta_augmentation", "no_synonyms", "workers"], "with --no-augmentation")
+    flags.fill(args, meta_augmentation="none" if args.no_augmentation else "strong")
+    if args.no_synonyms:
+        say("--no-synonyms: strong augmentation only swaps and deletes words.")
+
+
+def single_task_accuracies(args: Namespace, stream: Stream) -> dict[str, float]:
+    """A_single of Eq. 13 for each task, from the runs named by --singles."""
+    single = {}
+    for folder in args.singles or []:
+        result = read_result(folder, ("meta-aug",))
+        for key in ("encoder", "max_tokens", "train_size", "test_size", "split"):
+            if result["config"][key] != getattr(args, key):
+                raise UserError(f"{folder} has another --{key.replace('_', '-')}, so it cannot measure forgetting")
+        if not result["config"]["only"]:
+            raise UserError(f"{folder} was not made with --only")
+        single[result["config"]["only"]] = result["metrics"]["accuracy"]
+    if args.singles and (missing := sorted(set(stream.tests) - set(single))):
+        raise UserError(f"--singles lacks a run of {missing[0]}")
+    return single
+
+
+Learn = Callable[[Encoder, Stream, Run], tuple[list[dict[str, Any]], object]]  # returns the log and a checkpoint
+
+
+def experiment(args: Namespace, script: str, learn: Learn) -> dict[str, Any]:
+    compute, stream = choose_compute(args.device, args.precision), load_stream(args)
+    single, encoder = single_task_accuracies(args, stream), Encoder(args.encoder, args.max_tokens, compute)
+    with open_run(args, script, stream.about | {"encoder": encoder.digest()}, compute) as run:
+        if not (result := run.result):
+            history, checkpoint = learn(encoder, stream, run)
+            text_results.draw(run.identity | {"history": history}, run.folder)
+            final = history[-1]["accuracy"]
+            metrics = {"accuracy": round(common.average_accuracy(final), 2)} if final else {}
+            result = run.finish(metrics, checkpoint, history=history)
+    print(text_results.table(result))
+    if single:
+        lost = common.forgetting(single, result["history"][-1]["accuracy"])
+        print(f"forgetting {lost:.1f} (Eq. 13), or {lost / len(stream.tests):.1f} a task (Table 3)")
+    return result
+
+
+def meta_learn(args: Namespace, script: str, plan: Callable[[Stream], list[Episode]]) -> dict[str, Any]:
+    """Run Algorithm 1 on the episodes that `plan` makes of the stream."""
+    settle_training_flags(args)
+
+    def learn(encoder: Encoder, stream: Stream, run: Run) -> tuple[list[dict[str, Any]], object]:
+        flags.fill(args, workers=0 if run.compute.device.type == "cpu" else min(8, (os.cpu_count() or 1) - 1))
+        if not args.no_augmentation and not args.no_synonyms:
+            common.require_wordnet()
+        torch.manual_seed(args.seed)
+        model = Model(encoder, len(stream.classes)).to(run.compute.device)
+        history = train(model, plan(stream), stream, args, run)
+        encoder.save(run.folder / "encoder")
+        weights = {key: value for key, value in model.state_dict().items() if not key.startswith("encoder.")}
+        return history, {"model": weights, "memory": model.memory, "classes": stream.classes}
+
+    return experiment(args, script, learn)
+
+
+def main(argv: list[str]) -> dict[str, Any]:
+    parser = flags.Parser("meta-aug", __doc__)
+    add_data_flags(parser)
+    add_training_flags(parser)
+    args = parser.read(argv)
+    args.method = "meta-aug"
+    return meta_learn(args, __file__, all_episodes)
+
+
+if __name__ == "__main__":
+    run_command(main)

@@ -1,0 +1,74 @@
+"""Any Hugging Face text encoder as a function from texts to vectors, with next to no work spent on padding."""
+
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from support.device import Compute, send
+from support.files import digest
+from support.messages import UserError, first_line
+
+# Tokens in one pass. On a CPU this bounds the memory of a backward pass through BERT-base to about 1 GB.
+TOKENS_A_PASS = {"cpu": 1024, "cuda": 16384}
+
+
+class Encoder(nn.Module):
+    """The mean of the last layer over a text's first `max_tokens` tokens. Dropout is always off."""
+
+    def __init__(self, name: str, max_tokens: int, compute: Compute) -> None:
+        super().__init__()
+        import transformers
+
+        transformers.logging.set_verbosity_error()  # unused pretraining heads are no news
+        transformers.logging.disable_progress_bar()
+        torch.manual_seed(0)  # for weights that the files lack, such as a pooler that we never use
+        try:
+            model = transformers.AutoModel.from_pretrained(name, dtype=torch.float32, trust_remote_code=False)
+            self.tokenizer = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+        except Exception as error:  # the library raises a dozen kinds, depending on what is missing or damaged
+            raise UserError(f"cannot load the encoder {name}: {first_line(error)}") from error
+        if model.main_input_name != "input_ids" or len(self.tokenizer) <= len(self.tokenizer.all_special_ids):
+            raise UserError(f"{name} is not a text encoder with its tokenizer")
+        limit = min(self.tokenizer.model_max_length, getattr(model.config, "max_position_embeddings", max_tokens))
+        if max_tokens > limit:
+            raise UserError(f"{name} takes at most {limit} tokens: lower --max-tokens")
+        self.model = model.to(compute.device).eval()
+        self.max_tokens, self.compute, self.size = max_tokens, compute, int(model.config.hidden_size)
+
+    def digest(self) -> str:
+        return digest(*self.model.parameters())
+
+    def save(self, folder: Path) -> None:
+        """As a Hugging Face folder, which `--encoder` takes."""
+        self.model.save_pretrained(folder)
+        self.tokenizer.save_pretrained(folder)
+
+    def pieces(self, texts: Sequence[str]) -> Iterator[tuple[np.ndarray, Tensor]]:
+        """Encode texts of like length together. Yields their places in `texts`, and their vectors."""
+        short = [text[: 40 * self.max_tokens] for text in texts]  # so that a whole book is not tokenised
+        tokens = self.tokenizer(short, truncation=True, max_length=self.max_tokens)["input_ids"]
+        lengths = np.array([max(1, len(ids)) for ids in tokens])
+        waiting, device = np.argsort(-lengths, kind="stable"), self.compute.device
+        network = self.model.get_encoder() if self.model.config.is_encoder_decoder else self.model
+        while len(waiting):
+            longest = lengths[waiting[0]]
+            rows, waiting = np.split(waiting, [max(1, TOKENS_A_PASS[device.type] // longest)])
+            ids = np.full((len(rows), longest), self.tokenizer.pad_token_id or 0)
+            for line, row in zip(ids, rows, strict=True):
+                line[: len(tokens[row])] = tokens[row]
+            mask = send(np.arange(longest) < lengths[rows, None], device)
+            with self.compute.autocast():
+                states = network(input_ids=send(ids, device), attention_mask=mask.long()).last_hidden_state
+            yield rows, (states * mask[..., None]).float().sum(dim=1) / mask.sum(dim=1, keepdim=True)
+
+    def forward(self, texts: Sequence[str]) -> Tensor:
+        """(N, size). A text that is there twice is encoded once."""
+        places = {text: place for place, text in enumerate(dict.fromkeys(texts))}
+        if not places:
+            return torch.empty(0, self.size, device=self.compute.device)
+        rows, vectors = zip(*self.pieces(list(places)), strict=True)
+        order = np.argsort(np.concatenate(rows))[[places[text] for text in texts]]
+        return torch.cat(vectors)[send(order, self.compute.device)]

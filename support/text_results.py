@@ -1,0 +1,40 @@
+"""Showing the result of a text run: the table on stdout and the accuracy of every task over time."""
+
+from pathlib import Path
+from typing import Any
+
+from support import plots, published
+
+
+def caption(result: dict[str, Any]) -> str:
+    """The method, with the budget and the data that its figures stand on."""
+    config, data = result["config"], result["data"]
+    method = {"meta-aug": "Meta-Aug", "frozen": "frozen"}.get(config["method"], config["method"].upper())
+    method += " (literal)" * config.get("literal", False) + " (equal steps)" * config.get("equal_steps", False)
+    texts = f"{sum(data['labelled']):,} labelled"
+    if config["method"] not in ("frozen", "pscl", "fscl"):
+        texts += f" and {sum(data['unlabelled']):,} unlabelled"
+    text = f"{method}, {config['encoder']}, {config['max_tokens']} tokens; {texts} texts of {data['copy']}"
+    text += "; no synonyms" * config.get("no_synonyms", False)
+    return text + (f"; {sum(data['test']):,} {config['split']} texts" if data["test"] else "; not tested")
+
+
+def table(result: dict[str, Any]) -> str:
+    config, lines = result["config"], [caption(result)]
+    if result["metrics"]:
+        rows = [*result["history"][-1]["accuracy"].items(), ("accuracy", result["metrics"]["accuracy"])]
+        paper = published.META_AUG.get((config["method"], config["labels"]))
+        if paper and config["order"] and config["split"] == "test" and not config.get("equal_steps"):
+            rows.append(("paper (BERT-base, full size)", paper[config["order"] - 1]))
+        width = max(len(name) for name, _ in rows)
+        lines += [f"{name:<{width}} {value:5.1f}" for name, value in rows]
+    return "\n".join(lines)
+
+
+def draw(result: dict[str, Any], folder: Path) -> None:
+    curves: dict[str, dict[int, tuple[float, None]]] = {}
+    for number, entry in enumerate(result["history"], 1):
+        for task, accuracy in entry["accuracy"].items():
+            curves.setdefault(task, {})[number] = accuracy, None
+    if curves:
+        plots.accuracy_curves(folder / "accuracy.png", caption(result), "tasks learnt", curves)
