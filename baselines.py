@@ -29,7 +29,7 @@ from torch.func import functional_call
 import fusion_tasks
 import meml
 import meta_aug
-from common import Stream, TextTask
+from common import GREY_SETS, Stream, TextTask
 from fusion_tasks import Task
 from meta_aug import Episode
 from support import flags, image_results
@@ -104,11 +104,11 @@ def image_baseline(name: str, argv: list[str]) -> dict[str, Any]:
     args = parser.read(argv)
     args.method, args.memlx = name, False
     if name == "oml":
-        return meml.experiment(args, __file__, build_oml, oml_loss)
-    if not (args.load or args.grey or args.dataset in fusion_tasks.GREY_SETS):
+        return meml.experiment(args, meml.Method(__file__, build_oml, oml_loss))
+    if not (args.load or args.grey or args.dataset in GREY_SETS):
         raise UserError(f"{args.dataset}: ANML's network takes 28x28 grey images. Add --grey")
     flags.fill(args, outer_lr=1e-3)
-    return meml.experiment(args, __file__, build_anml, anml_loss)
+    return meml.experiment(args, meml.Method(__file__, build_anml, anml_loss))
 
 
 # The control for images: MEML's meta-test, on features that no meta-training has touched
@@ -121,10 +121,12 @@ def frozen_images(argv: list[str]) -> dict[str, Any]:
     args = parser.read(argv)
     args.method = "frozen"
     flags.refuse(args, [*meml.TRAINING_FLAGS, "load", "clusters"], "on frozen, which trains nothing")
-    unused = [*fusion_tasks.CLUSTER_FLAGS] * (args.features != "embedding") + ["filters"] * (
-        args.features != "untrained"
-    )
-    flags.refuse(args, unused, f"with --features {args.features}")
+    unused = {
+        "pixels": [*fusion_tasks.CLUSTER_FLAGS, "filters"],
+        "untrained": fusion_tasks.CLUSTER_FLAGS,
+        "embedding": ["filters"],
+    }
+    flags.refuse(args, unused[args.features], f"with --features {args.features}")
     compute, data = choose_compute(args.device, args.precision), fusion_tasks.load_data(args)
     meml.fill_test_flags(args, data, optional=False)
     if args.features == "untrained":
@@ -167,15 +169,12 @@ def pscl_episodes(stream: Stream, *, equal_steps: bool) -> list[Episode]:
 
 
 def ss_mtl_episodes(stream: Stream, seed: int) -> list[Episode]:
-    """The stream becomes one task, shuffled."""
-    merged = TextTask("all tasks", [], [])
-    for task in stream.tasks:
-        merged.labelled += task.labelled
-        merged.unlabelled += task.unlabelled
-    random.Random(seed).shuffle(merged.labelled)
-    random.Random(seed).shuffle(merged.unlabelled)
-    stream.tasks = [merged]
-    return meta_aug.all_episodes(stream)
+    """Every task's labelled episodes, and then all the unlabelled ones, shuffled. `stream` becomes a single task."""
+    # Deviation: episodes are shuffled, not texts. Each is then labelled among its own task's classes, as in Meta-Aug.
+    episodes = [episode._replace(task=0) for episode in meta_aug.all_episodes(stream)]
+    random.Random(seed).shuffle(episodes)
+    stream.tasks = [TextTask("all tasks", [], [])]
+    return sorted(episodes, key=lambda episode: not episode.labels)
 
 
 def text_baseline(name: str, argv: list[str]) -> dict[str, Any]:

@@ -16,18 +16,20 @@ from numpy.random import Generator
 from torch import Tensor
 
 from support import text_sets
+from support.class_splits import divide, hold_out
+from support.colour_sets import read_colour_set
 from support.device import send
-from support.files import cached, digest
-from support.fingerprint import fingerprint
-from support.glyphs import CHARACTERS, draw_glyphs
-from support.image_sets import read_folder, read_omniglot
-from support.messages import UserError
-from support.text_files import add_classes, read_texts
+from support.files import digest
+from support.glyphs import read_glyphs
+from support.image_sets import read_folder, read_mnist, read_omniglot
+from support.messages import UserError, say
+from support.text_files import add_classes, describe_labels, read_texts
 from support.wordnet import require_wordnet
 
 # Images: loading
 
 GREY, COLOUR = (1, 28), (3, 84)  # (channels, side) of the paper's two networks
+GREY_SETS, COLOUR_SETS = ("omniglot", "glyphs"), ("mini_imagenet", "slimagenet64", "cifar100", "cub")
 
 
 @dataclass
@@ -58,58 +60,53 @@ def groups(labels: np.ndarray) -> list[np.ndarray]:
 
 
 def load_images(dataset: str, shape: tuple[int, int], data_dir: Path, cache: Path) -> Splits:
-    """A named dataset, or a user's folder, at `shape` = (channels, side)."""
+    """A named dataset, or a user's folder, at `shape` = (channels, side), with its classes divided in three."""
     if dataset == "omniglot":
-        pixels, folders = read_omniglot(data_dir, *shape, cache)
-        pixels = 255 - pixels  # ink is 1 and paper 0
-        return split_classes(pixels, np.unique(folders, return_inverse=True)[1], (100, 423), "Omniglot")
-    if dataset == "glyphs":
-        key = digest(shape, fingerprint(draw_glyphs.__code__.co_filename))
-        pixels, labels = cached(cache / f"glyphs-{key}.pt", lambda: draw_glyphs(*shape))
-        return split_classes(pixels, labels.numpy(), (20, len(CHARACTERS) - 120), "built-in glyphs")
-    if not Path(dataset).is_dir():
-        raise UserError(f"--dataset {dataset} is not a folder, nor one of omniglot and glyphs")
-    return split_folder(*read_folder(Path(dataset), *shape, cache), f"folder {Path(dataset).resolve().name}")
-
-
-def split_folder(pixels: Tensor, folders: list[str], copy: str) -> Splits:
-    """Keep a folder's own `train`, `val` and `test` if it has them. Otherwise hold out some of its classes."""
-    parts = {"train": 0, "val": 1, "valid": 1, "validation": 1, "test": 2}
-    names, labels = np.unique(folders, return_inverse=True)
-    labels[np.array([name.lower() in (".", *parts) for name in names])[labels]] = -1  # in no class's folder
-    part_of = np.array([parts.get(name.split("/")[0].lower(), -1) for name in names])
-    if set(part_of) >= {0, 2} and part_of.min() == 0:
-        homes: dict[str, int] = {}
-        for name, part in zip(names, part_of, strict=True):
-            if (label := name.partition("/")[2]) and homes.setdefault(label, part) != part:
-                # The splits divide each class's images. Meta-test needs unseen classes, so divide those afresh.
-                return split_folder(pixels, [folder.partition("/")[2] or "." for folder in folders], copy)
-        part = part_of[np.searchsorted(names, folders)]
-        training = np.unique(labels[(part == 0) & (labels >= 0)])
-        if 1 not in part and len(training) >= 4:  # no validation classes: an eighth of the training ones serve
-            part[np.isin(labels, np.random.default_rng(0).permutation(training)[: max(2, len(training) // 8)])] = 1
-        return make_splits(pixels, labels, part, copy)
-    count = len(groups(labels))
-    return split_classes(pixels, labels, (max(2, count // 8), max(2, count // 4)) if count >= 6 else (0, 0), copy)
-
-
-def split_classes(pixels: Tensor, labels: np.ndarray, held_out: tuple[int, int], copy: str) -> Splits:
-    """Shuffle the sorted classes with a fixed seed, and hold out the last for (validation, test)."""
-    classes = np.random.default_rng(0).permutation(np.unique(labels[labels >= 0]))
-    _, validation, test = np.split(classes, [len(classes) - sum(held_out), len(classes) - held_out[1]])
-    return make_splits(pixels, labels, np.isin(labels, validation) + 2 * np.isin(labels, test), copy)
-
-
-def make_splits(pixels: Tensor, labels: np.ndarray, part: np.ndarray, copy: str) -> Splits:
-    """`part` is 0, 1 or 2 for each image."""
-    train, validation, test = (Images(pixels[part == i], labels[part == i]) for i in range(3))
+        (pixels, folders), copy = read_omniglot(data_dir, *shape, cache), "Omniglot"
+        labels = np.unique(folders, return_inverse=True)[1]
+        part = hold_out(labels, 100, 423)
+    elif dataset == "glyphs":
+        (pixels, labels), copy = read_glyphs(*shape, cache), "built-in glyphs"
+        part = hold_out(labels, 20, 42)
+    else:
+        if dataset in COLOUR_SETS:
+            (pixels, folders), copy = read_colour_set(dataset, data_dir, *shape, cache)
+        elif Path(dataset).is_dir():
+            (pixels, folders), copy = read_folder(Path(dataset), *shape, cache), f"folder {Path(dataset).name}"
+        else:
+            raise UserError(f"--dataset {dataset} is not a folder, nor one of {', '.join(GREY_SETS + COLOUR_SETS)}")
+        labels, part = divide(folders)
+    if shape == GREY and pixels[:: len(pixels) // 1000 + 1].median() > 200:
+        pixels = 255 - pixels  # dark ink on white paper becomes light on black, so that the empty ground is 0
+    splits = [Images(pixels[part == i], labels[part == i]) for i in range(3)]
     about = {
         "copy": copy,
-        "images": [len(split.labels) for split in (train, validation, test)],
-        "classes": [len(split.classes()) for split in (train, validation, test)],
+        "images": [len(split.labels) for split in splits],
+        "classes": [len(split.classes()) for split in splits],
         "digest": digest(pixels, torch.from_numpy(labels), torch.from_numpy(part)),
     }
-    return Splits(train, validation, test, about)
+    return Splits(splits[0], splits[1], splits[2], about)
+
+
+def load_labelled_images(
+    dataset: str, split: str, size: int | None, data_dir: Path, cache: Path
+) -> tuple[Images, Images, dict[str, Any]]:
+    """MNIST or CIFAR-10: at most `size` images to train on, those of `split` to score, and a record of both."""
+    if dataset == "mnist":
+        (pixels, folders), copy = read_mnist(data_dir, cache), "MNIST"
+    else:
+        (pixels, folders), copy = read_colour_set(dataset, data_dir, 3, 32, cache)
+    names, folder_of = np.unique(folders, return_inverse=True)
+    labels = np.unique([name.partition("/")[2] for name in names], return_inverse=True)[1][folder_of]
+    in_test = np.char.startswith(names, "test")[folder_of]
+    train, scored = np.random.default_rng(0).permutation(np.flatnonzero(~in_test)), np.flatnonzero(in_test)
+    if split == "validation":
+        scored, train = np.split(train, [len(train) // 10])
+    train = train[:size]
+    if any(len(np.unique(labels[rows])) != 10 for rows in (train, scored)):
+        raise UserError(f"{data_dir / dataset} should have ten classes, to train on and to test on")
+    about = {"copy": copy, "images": [len(train), len(scored)], "digest": digest(pixels, torch.from_numpy(labels))}
+    return Images(pixels[train], labels[train]), Images(pixels[scored], labels[scored]), about
 
 
 # Images: augmentation. Each function takes a batch (N, C, H, W) in 0..1, and treats every image differently.
@@ -162,11 +159,17 @@ def random_crop(images: Tensor, rng: Generator) -> Tensor:
     return resample(images, np.array([[side * rng.choice([-1, 1], len(images)), 0 * side, x], [0 * side, side, y]]))
 
 
-def resample(images: Tensor, affine: np.ndarray) -> Tensor:
+def shift_and_mirror(images: Tensor, rng: Generator) -> Tensor:
+    """CIFAR-10's usual augmentation: a shift of up to 4 pixels over black, mirrored half of the time."""
+    x, y = rng.integers(-4, 5, (2, len(images))) * 2 / images.shape[-1]
+    return resample(images, np.array([[rng.choice([-1, 1], len(x)), 0 * x, x], [0 * x, 1 + 0 * x, y]]), "zeros")
+
+
+def resample(images: Tensor, affine: np.ndarray, outside: str = "border") -> Tensor:
     """Read each image through its own map (2, 3, N) from output to input positions, which run from -1 to 1."""
     theta = send(affine.astype(np.float32).transpose(2, 0, 1), images.device)
     grid = F.affine_grid(theta, list(images.shape), align_corners=False)
-    return F.grid_sample(images, grid, padding_mode="border", align_corners=False)
+    return F.grid_sample(images, grid, padding_mode=outside, align_corners=False)
 
 
 def augmented_sets(images: Tensor, rng: Generator) -> Tensor:
@@ -238,7 +241,8 @@ def load_benchmark(names: Sequence[str], args: Any) -> Stream:
         stems[name]: len(text_sets.DOCSTRINGS[name]) if builtin else text_sets.DATASETS[name][2] for name in names
     }
     classes = [f"{stem} {number + 1}" for stem in sorted(counts) for number in range(counts[stem])]
-    tasks, tests, truth, reduced = [], {}, {}, False
+    tasks, tests, reduced = [], {}, False
+    truth: dict[str, int] = {}
     for name in names:
         if builtin:
             rows = text_sets.docstrings(name, 400)
@@ -259,6 +263,11 @@ def load_benchmark(names: Sequence[str], args: Any) -> Stream:
         tasks.append(hide_labels(name, train, args.labels, args.train_size, args.seed))
         tests[name] = test[: args.test_size]
         truth.update(train)
+        for flag, rows in (("train_size", train), ("test_size", test)):
+            if flag in getattr(args, "given", ()) and getattr(args, flag) > len(rows):
+                raise UserError(
+                    f"--{flag.replace('_', '-')} is more than the {len(rows):,} texts that {name} has for it"
+                )
     copy = "built-in docstrings" if builtin else "Zhang et al.'s datasets" + (" (a stand-in copy)" if reduced else "")
     return make_stream(tasks, tests, classes, truth, copy)
 
@@ -278,6 +287,7 @@ def load_files(
         rows = random.Random(seed).sample(list(zip(texts, labels, strict=True)), len(texts))  # files are often sorted
         labelled = [(text, numbers[name]) for text, name in rows if name]
         tasks.append(TextTask(path.name, labelled, [text for text, name in rows if not name]))
+        say(f"{path}: {describe_labels(labels)}")
     for path in test_files:
         texts, labels = read_texts(path, columns, label)
         if unknown := sorted(set(labels) - {"", *classes}):

@@ -19,7 +19,18 @@ import torch.nn.functional as F
 from numpy.random import Generator, default_rng
 from torch import Tensor, nn
 
-from common import COLOUR, GREY, Images, Splits, cluster_quality, groups, load_images, random_crop
+from common import (
+    COLOUR,
+    COLOUR_SETS,
+    GREY,
+    GREY_SETS,
+    Images,
+    Splits,
+    cluster_quality,
+    groups,
+    load_images,
+    random_crop,
+)
 from support import flags, plots
 from support.device import Compute, Layers, adam, choose_compute, graphed, send
 from support.files import cached, digest, read_tensors
@@ -104,14 +115,14 @@ def train_acai(model: ACAI, pixels: Tensor, config: Namespace, run: Run) -> None
 
 class DeepCluster(nn.Module):
     # Deviation: five small convolutions for 84x84 images. The original is AlexNet or VGG-16 at 224x224.
-    def __init__(self, clusters: int) -> None:
+    def __init__(self, images: int) -> None:
         super().__init__()
         layers: list[nn.Module] = []
         for inputs, outputs in ((2, 32), (32, 64), (64, 128), (128, 256), (256, 256)):
             stride = 1 if inputs == outputs else 2
             layers += [nn.Conv2d(inputs, outputs, 3, stride, 1, bias=False), nn.BatchNorm2d(outputs), nn.ReLU()]
         self.body = Layers(*layers, nn.AdaptiveAvgPool2d(2), nn.Flatten(), nn.Linear(1024, 512))
-        self.top = nn.Sequential(nn.ReLU(), nn.Linear(512, clusters))
+        self.top = nn.Linear(512, images // 40 + 2)  # its own clusters, more than any dataset's classes
         edges = torch.tensor([[1.0, 0, -1], [2, 0, -2], [1, 0, -1]])
         self.sobel = nn.Buffer(torch.stack([edges, edges.T])[:, None])
 
@@ -127,25 +138,30 @@ def whiten(features: Tensor) -> Tensor:
     return F.normalize(centred @ axes[:, -keep:] / (variances[-keep:].clamp(min=0) + 1e-12).sqrt()).float()
 
 
-def train_deepcluster(model: DeepCluster, pixels: Tensor, config: Namespace, run: Run) -> None:
+def recluster(model: DeepCluster, pixels: Tensor, rng: Generator) -> Tensor:
+    """New clusters, and a new top layer: the old one's outputs stood for other clusters."""
+    model.top.weight.data.copy_(torch.from_numpy(rng.normal(0, 0.01, model.top.weight.shape)))
+    model.top.bias.data.zero_()
+    return kmeans(whiten(embed(model, pixels)), model.top.out_features, int(rng.integers(2**31)))
+
+
+def train_deepcluster(
+    model: DeepCluster, pixels: Tensor, config: Namespace, run: Run, relabel: Callable = recluster
+) -> None:
     optimiser = torch.optim.SGD(model.parameters(), lr=0.05, momentum=0.9, weight_decay=1e-5)
-    top, epoch = model.top[1], max(20, len(pixels) // 128)
-    assert isinstance(top, nn.Linear)
+    epoch = max(20, len(pixels) // 128)
     state: dict[str, Tensor] = {}
     members: list[np.ndarray] = []
     for step in run.steps("DeepCluster", config.embedding_steps, model=model, optimiser=optimiser, state=state):
         rng = default_rng([config.embedding_seed, step])
-        if step % epoch == 0:  # new clusters, which the old top layer knows nothing of
-            state["clusters"], members = kmeans(whiten(embed(model, pixels)), top.out_features, step), []
-            top.weight.data.copy_(torch.from_numpy(rng.normal(0, 0.01, top.weight.shape)))
-            top.bias.data.zero_()
-            for parameter in top.parameters():
-                optimiser.state.pop(parameter, None)
+        if step % epoch == 0:
+            state["clusters"], members = relabel(model, pixels, rng), []
+            optimiser.state.clear()  # the momentum was for the old labels
         members = members or groups(state["clusters"].numpy())
         targets = rng.integers(len(members), size=128)  # every cluster equally often, or one would swallow the rest
         rows = np.array([rng.choice(members[target]) for target in targets])
         images = random_crop(pixels[send(rows, pixels.device)] / 255, rng)
-        loss = F.cross_entropy(model.top(model.train()(images)), send(targets, pixels.device))
+        loss = F.cross_entropy(model.top(model.train()(images).relu()), send(targets, pixels.device))
         optimiser.zero_grad()
         loss.backward()
         optimiser.step()
@@ -199,14 +215,20 @@ class Tasks:
         start, count = self.starts[cluster], len(self.members[cluster])
         own = start + rng.choice(count, self.sizes[cluster], replace=False)
         others = rng.choice(len(self.rows) - count, min(10, len(self.rows) - count), replace=False)
-        chosen = np.concatenate([own, others + count * (others >= start)])
-        rows, labels = send(np.stack([self.rows[chosen], self.labels[chosen]]), self.pixels.device)
-        images, support = self.pixels[rows] / 255, max(1, 2 * len(own) // 3)
-        return Task(images[:support], labels[:support], images[support:], labels[support:])
+        others += count * (others >= start)  # skip over this cluster's own rows
+        images = self.pixels[send(self.rows[np.concatenate([own, others])], self.pixels.device)] / 255
+        mine = self.own_images(images[: len(own)], rng)
+        labels = send(np.concatenate([np.full(len(mine), cluster), self.labels[others]]), images.device)
+        support = max(1, 2 * len(mine) // 3)
+        return Task(mine[:support], labels[:support], torch.cat([mine[support:], images[len(own) :]]), labels[support:])
+
+    def own_images(self, images: Tensor, rng: Generator) -> Tensor:
+        """However few they are. An ablation in experiments/ fills them up here."""
+        return images
 
 
 def task_sizes(counts: np.ndarray, *, whole: bool) -> np.ndarray:
-    """A task is its `whole` cluster, or 10 to 30 of its images, in proportion to its size (section 5.1)."""
+    """A task is its `whole` cluster, or 10 to 30 of its images, more for a larger cluster (section 5.1)."""
     if whole:
         return np.minimum(counts, 200)  # a limit on a step's memory, which the paper's settings never reach
     return np.minimum(counts, np.interp(counts, [counts.min(), counts.max()], [10, 30]).round().astype(int))
@@ -215,27 +237,31 @@ def task_sizes(counts: np.ndarray, *, whole: bool) -> np.ndarray:
 # Both phases, cached
 
 
-def learn_embedding(pixels: Tensor, args: Namespace, compute: Compute) -> tuple[nn.Module, Path]:
-    """Phase 1, once for each set of images, settings and version of this file. It sees no label."""
+def learn_embedding(
+    pixels: Tensor, args: Namespace, compute: Compute, train: Callable | None = None
+) -> tuple[nn.Module, Path]:
+    """Phase 1, once for each set of images, settings and version of the code. It sees no label."""
+    fit: Callable = train or (train_acai if args.embedding == "acai" else train_deepcluster)
     config = Namespace(**{key: getattr(args, key) for key in ("embedding", "embedding_steps", "embedding_seed")})
     config.precision = args.precision
-    identity: dict[str, Any] = {"config": vars(config), "data": {"digest": digest(pixels)}}
-    identity["code"] = {name: code for name, code in fingerprint(__file__).items() if name == "fusion_tasks.py"}
+    code = fingerprint(fit.__code__.co_filename)
+    identity = {"config": vars(config), "data": {"digest": digest(pixels)}, "code": code}
     torch.manual_seed(args.embedding_seed)
-    model: nn.Module = ACAI(pixels.shape[1]) if args.embedding == "acai" else DeepCluster(len(pixels) // 40 + 2)
-    train: Callable[..., None] = train_acai if args.embedding == "acai" else train_deepcluster
-    model = compute.place(model).to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+    model: nn.Module = ACAI(pixels.shape[1]) if args.embedding == "acai" else DeepCluster(len(pixels))
+    model = compute.place(model).to(memory_format=torch.channels_last)
     with Run(args.cache_dir / f"{args.embedding}-{digest(identity)}", identity, compute, shared=True) as run:
         if not run.result:
-            train(model, pixels.to(compute.device), config, run)
+            fit(model, pixels.to(compute.device), config, run)
             run.finish({}, model.state_dict())
     model.load_state_dict(read_tensors(run.folder / "checkpoint.pt"))
     return model, run.folder
 
 
-def find_clusters(train: Images, args: Namespace, compute: Compute) -> tuple[np.ndarray, dict[str, Any]]:
+def find_clusters(
+    train: Images, args: Namespace, compute: Compute, learn: Callable = learn_embedding
+) -> tuple[np.ndarray, dict[str, Any]]:
     """The cluster of each training image, and a report on them. The labels serve the report alone."""
-    model, folder = learn_embedding(train.pixels, args, compute)
+    model, folder = learn(train.pixels, args, compute)
 
     def cluster() -> Tensor:
         say(f"k-means: {len(train.pixels):,} images into {args.clusters:,} clusters")
@@ -253,15 +279,17 @@ def find_clusters(train: Images, args: Namespace, compute: Compute) -> tuple[np.
     return clusters, report | quality
 
 
-def make_tasks(train: Images, args: Namespace, compute: Compute) -> tuple[Tasks, dict[str, Any]]:
+def make_tasks(
+    train: Images, args: Namespace, compute: Compute, learn: Callable = learn_embedding
+) -> tuple[Tasks, dict[str, Any]]:
     """Tasks from the clusters or, for an oracle, from the true classes (support 10, query 5 + 10)."""
     if args.oracle:
         members = train.classes()
         if len(members) < 2:
             raise UserError(f"{args.dataset}: --oracle needs a folder for each class, and two classes to train on")
-        sizes, report = np.minimum([len(rows) for rows in members], 15), {}
+        sizes, report = np.minimum([len(rows) for rows in members], 15), dict[str, Any]()
     else:
-        clusters, report = find_clusters(train, args, compute)
+        clusters, report = find_clusters(train, args, compute, learn)
         say(describe_clusters(report))
         members, sizes = groups(clusters), task_sizes(np.bincount(clusters), whole=args.grey)
     return Tasks(train.pixels.to(compute.device), members, sizes), report
@@ -281,19 +309,25 @@ def sample_clusters(pixels: Tensor, members: list[np.ndarray]) -> list[Tensor]:
 
 # Flags
 
-GREY_SETS = ("omniglot", "glyphs")
 CLUSTER_FLAGS = ("embedding", "embedding_steps", "embedding_seed", "clusters")
 
 
-def add_flags(parser: flags.Parser) -> None:
+def dataset_name(text: str) -> str:
+    """A named dataset, or one spelling for each folder. `./cub` is a folder, and `cub` the dataset."""
+    return text if text in GREY_SETS + COLOUR_SETS else str(Path(text).resolve())
+
+
+def add_flags(parser: flags.Parser, quick: str = "a fifth of the embedding's steps") -> None:
     add = parser.add_argument_group("data and tasks").add_argument
-    add("--dataset", default="omniglot", help="omniglot (default), glyphs (built in), or a folder of images")
+    add("--dataset", type=dataset_name, default="omniglot", help=f"{', '.join(GREY_SETS + COLOUR_SETS)}, or a folder")
     add("--grey", action="store_true", help="read a folder as 28x28 grey, like Omniglot (default: 84x84 colour)")
     add("--embedding", choices=["acai", "deepcluster"], help="default: acai if grey, else deepcluster (section 5.1)")
     add("--embedding-steps", type=flags.at_least(0), help="default: chosen on validation classes (docs/fusion.md)")
     add("--embedding-seed", type=flags.at_least(0), default=0, help="apart from --seed, so that seeds share it")
-    add("--clusters", type=flags.at_least(2), help="k (paper: 1100 on Omniglot; otherwise one for 20 images, to 256)")
-    add("--quick", action="store_true", help="a reduced budget: about ten minutes on a laptop")
+    add(
+        "--clusters", type=flags.at_least(2), help="k (paper: 1100 on Omniglot, 256 on Mini-ImageNet; else images / 20)"
+    )
+    add("--quick", action="store_true", help=f"a reduced budget: {quick}")
 
 
 def load_data(args: Namespace) -> Splits:
@@ -305,14 +339,17 @@ def load_data(args: Namespace) -> Splits:
 
 def fill_embedding_flags(args: Namespace) -> None:
     flags.fill(args, embedding="acai" if args.grey else "deepcluster")
-    steps = {"acai": 2000, "deepcluster": 3000}[args.embedding]
+    steps = 2000 if args.embedding == "acai" else 3000
     flags.fill(args, embedding_steps=steps // 5 if args.quick or args.dataset == "glyphs" else steps)
 
 
 def fill_cluster_flags(args: Namespace, train: Images) -> None:
     images = len(train.pixels)
     fill_embedding_flags(args)
-    flags.fill(args, clusters=1100 if args.dataset == "omniglot" else min(256, max(2, images // 20)))
+    by_size = min(256, max(2, images // (80 if args.dataset == "mini_imagenet" else 20)))  # reduced copies get fewer
+    flags.fill(
+        args, clusters={"omniglot": 1100, "slimagenet64": min(800, max(2, images // 20))}.get(args.dataset, by_size)
+    )
     if images < args.clusters:
         raise UserError(f"{args.dataset} has {images} training images, fewer than the {args.clusters} clusters")
 

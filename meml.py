@@ -11,6 +11,7 @@ This is phases 3 and 4 of FUSION; fusion_tasks.py has the first two. Equation nu
 
 from argparse import Namespace
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -24,9 +25,9 @@ from torch import Tensor, nn
 import fusion_tasks
 from common import COLOUR, GREY, Images, Splits, augmented_sets, interval, load_images
 from fusion_tasks import Task, Tasks, embed
-from support import flags, image_results, plots
+from support import flags, image_results, plots, published
 from support.convolution import Conv2d
-from support.device import AnyModule, Compute, Layers, adam, choose_compute, graphed, send
+from support.device import AnyModule, Layers, adam, choose_compute, graphed, send
 from support.files import digest, read_tensors
 from support.messages import UserError, run_command, say
 from support.runs import Run, open_run, read_result
@@ -98,7 +99,8 @@ def inner_step(head: Sequence[Layer], example: Tensor, label: Tensor, inner_lr: 
     for layer in head:
         signals.append(layer(signals[-1]))
     # Second order (create_graph): the attention gets its gradient through this step, and in no other way.
-    errors = torch.autograd.grad(F.cross_entropy(signals[-1], label), signals[1:], create_graph=True)
+    loss = F.cross_entropy(signals[-1], label)
+    errors = torch.autograd.grad(loss, signals[1:], create_graph=True)  # at each layer's output, not its weights
 
     def stepped(layer: Layer, seen: Tensor, error: Tensor) -> Layer:
         return lambda x: layer(x) - inner_lr * (x @ seen.T + 1) @ error
@@ -123,7 +125,19 @@ def meml_loss(model: Model, task: Task, inner_lr: float) -> Tensor:
     support, query = task_features(model, task)
     example = meta_example(support, model.attention)
     head = inner_step(list(model.head), example, task.support_labels[:1], inner_lr)
-    return query_loss(head, query, task.query_labels)
+    return query_loss(head, query, task.query_labels)  # Deviation: as Eq. 7; the prose above it adds the support
+
+
+def rehearsal_loss(model: Model, images: Tensor, labels: Tensor, sizes: list[int], inner_lr: float) -> Tensor:
+    """Section 5.2: an inner step on the meta-example of each class in a batch, then the loss on batch and buffer.
+
+    `images` are the batch, class after class in groups of `sizes`, and then the examples replayed from the buffer.
+    """
+    features = model.features(images)
+    head: list[Layer] = list(model.head)
+    for group, label in zip(features[: sum(sizes)].split(sizes), labels[: sum(sizes)].split(sizes), strict=True):
+        head = inner_step(head, meta_example(group, model.attention), label[:1], inner_lr)
+    return query_loss(head, features, labels)
 
 
 @torch.no_grad()
@@ -146,16 +160,17 @@ Loss = Callable[[Model, Task, float], Tensor]
 
 def training_step(model: Model, optimiser: torch.optim.Optimizer, loss_of: Loss, args: Namespace) -> Callable:
     """A function of a task and a random generator, which does lines 6 to 20 of Algorithm 1 and returns the loss."""
-    last = model.last_weight()
+    last = model.last_weight()  # the live weight, not a copy
 
     def update(*task: Tensor) -> Tensor:
         loss = loss_of(model, Task(*task), args.inner_lr)
         optimiser.zero_grad()
         loss.backward()
-        nn.utils.clip_grad_value_(model.parameters(), 5)
+        nn.utils.clip_grad_value_(model.parameters(), 5)  # Deviation: not in the paper, but in its authors' code
         optimiser.step()  # Eq. 7
         return loss.detach()
 
+    # `graphed` makes each a CUDA graph. On a CPU it changes nothing.
     outer_step, choose = graphed(update, last.device), graphed(partial(hardest, model), last.device)
 
     def step(task: Task, rng: Generator) -> Tensor:
@@ -195,7 +210,8 @@ def finetune(head: nn.Sequential, last: Tensor, learn: Tensor, test: Tensor, rat
     Returns the accuracy (draws, ways) on all the classes so far, after each number of classes in `ways`.
     """
     draws = len(learn)
-    layers = [(layer.weight.expand(draws, -1, -1), layer.bias.expand(draws, 1, -1)) for layer in list(head)[:-1]]
+    hidden = [list(layer.parameters()) for layer in list(head)[:-1]]
+    layers: list[tuple[Tensor, Tensor]] = [(w.expand(draws, -1, -1), b.expand(draws, 1, -1)) for w, b in hidden]
     layers.append((last, last.new_zeros(draws, 1, last.shape[1])))
     layers = [(nn.Parameter(weight.detach().clone()), nn.Parameter(bias.detach().clone())) for weight, bias in layers]
     optimiser = adam([tensor for layer in layers for tensor in layer], rate)
@@ -232,20 +248,22 @@ class Pool:
         self.members, self.size = usable_classes(images)
         self.features, self.seed = embed(model.features, images.pixels, device), seed
 
-    def draw(self, numbers: range, classes: int) -> Sequence[Tensor]:
+    def draw(self, numbers: range, classes: int) -> tuple[Tensor, Tensor]:
         """Features (draws, classes, images, D): three quarters of each class to learn from, and the rest to test."""
         rows = []
         for number in numbers:
             rng = default_rng([*self.seed, number])
             chosen = rng.permutation(len(self.members))[:classes]
             rows.append([rng.choice(self.members[label], self.size, replace=False) for label in chosen])
-        return self.features[send(np.array(rows), self.features.device)].tensor_split([3 * self.size // 4], dim=2)
+        features, cut = self.features[send(np.array(rows), self.features.device)], 3 * self.size // 4
+        return features[:, :, :cut], features[:, :, cut:]
 
 
 def usable_classes(images: Images) -> tuple[list[np.ndarray], int]:
     """The classes that can give a draw its images, and how many that is: 20, or the median class's size if less."""
     members = images.classes()
-    size = int(np.clip(np.median([len(rows) for rows in members] or 0), 2, 20))
+    sizes = sorted([0, 0, *map(len, members)], reverse=True)
+    size = int(np.clip(sizes[max(1, len(members) // 2)], 2, 20))
     return [rows for rows in members if len(rows) >= size], size
 
 
@@ -268,20 +286,24 @@ def choose_rates(model: Model, pool: Pool, outputs: int, ways: list[int], draws:
     scores: list[dict[int, float]] = []
     for i in run.steps("choose rates", len(rates), scores=scores):
         same = dict.fromkeys(reach, rates[i])
-        tried = [finetune_draws(model, pool, part, outputs, same) for part in together(range(draws), run.compute)]
+        tried = [finetune_draws(model, pool, part, outputs, same) for part in together(range(draws), model)]
         scores.append(dict(zip(same, torch.cat(tried).mean(dim=0).tolist(), strict=True)))
-    return {n: rates[np.argmax([score[m] for score in scores])] for n, m in zip(ways, reach, strict=True)}
+    best = {m: np.flatnonzero([score[m] == max(s[m] for s in scores) for score in scores]) for m in reach}
+    return {n: rates[best[m][len(best[m]) // 2]] for n, m in zip(ways, reach, strict=True)}  # the middle one of ties
 
 
-def together(draws: range, compute: Compute) -> list[range]:
+def together(draws: range, model: Model) -> list[range]:
     """A GPU takes many draws at once. A CPU is fastest with one, whose head stays in its cache."""
-    size = 50 if compute.device.type == "cuda" else 1
+    fitting = 100_000_000 // sum(weight.numel() for weight in model.head.parameters())
+    size = max(1, min(50, fitting)) if model.last_weight().is_cuda else 1
     return [draws[start : start + size] for start in range(0, len(draws), size)]
 
 
 def meta_test(model: Model, data: Splits, args: Namespace, run: Run) -> dict[str, Any]:
     """The `metrics`, their 95% `intervals`, each draw's score (`draws`) and the fine-tuning `rates`."""
-    ways, device, draws, rates = args.ways, run.compute.device, {}, {}
+    ways, device = args.ways, run.compute.device
+    rates: dict[int, float] = {}
+    draws: dict[str, list[float]] = {}
     if ways:
         pool = Pool(model, getattr(data, args.split), [args.seed, 1], device)
         outputs = max(len(pool.members), len(usable_classes(data.test)[0]))  # one for each class that could come
@@ -290,8 +312,8 @@ def meta_test(model: Model, data: Splits, args: Namespace, run: Run) -> dict[str
             rates = choose_rates(model, validation, outputs, ways, min(5, args.test_draws), run)
         scores: list[list[float]] = []
         for number in run.steps("meta-test", args.test_draws, scores=scores):
-            if number == len(scores):
-                part = together(range(number, args.test_draws), run.compute)[0]
+            if number == len(scores):  # otherwise a GPU has already scored it, together with an earlier draw
+                part = together(range(number, args.test_draws), model)[0]
                 columns = [finetune_draws(model, pool, part, outputs, rates)] if rates else []
                 columns.append(prototype(model.attention, *pool.draw(part, max(ways)), ways))
                 scores += torch.cat(columns, dim=1).tolist()
@@ -307,11 +329,22 @@ def meta_test(model: Model, data: Splits, args: Namespace, run: Run) -> dict[str
 
 # The experiment, which baselines.py shares
 
+
+@dataclass
+class Method:
+    """MEML, unless a baseline or an ablation replaces a part."""
+
+    script: str  # the file whose code a run records
+    build: Callable[[Namespace, int], Model] = build_model
+    loss: Loss = meml_loss
+    make_tasks: Callable[..., tuple[Tasks, dict[str, Any]]] = fusion_tasks.make_tasks
+
+
 TRAINING_FLAGS = ("oracle", "memlx", "steps", "inner_lr", "outer_lr")
 
 
 def add_flags(parser: flags.Parser) -> None:
-    fusion_tasks.add_flags(parser)
+    fusion_tasks.add_flags(parser, quick="fewer steps and draws, 64 filters, an outer rate of 3e-4")
     add = parser.add_argument_group("meta-training").add_argument
     add("--oracle", action="store_true", help="train on the true classes in place of clusters")
     add("--steps", type=flags.at_least(1), help="tasks to train on (paper: 60000 grey, 200000 colour)")
@@ -320,7 +353,13 @@ def add_flags(parser: flags.Parser) -> None:
     add("--outer-lr", type=flags.positive, help="beta (paper: 1e-4)")
     add = parser.add_argument_group("meta-test").add_argument
     add("--load", type=Path, metavar="RUN", help="skip training, and test this finished run's model")
-    add("--ways", type=flags.at_least(2), nargs="+", metavar="N", help="numbers of classes (default: the paper's)")
+    add(
+        "--ways",
+        type=flags.at_least(2),
+        nargs="+",
+        metavar="N",
+        help="numbers of classes (default: the paper's, or 2 to 40)",
+    )
     add("--test-draws", type=flags.at_least(1), help="draws of classes to average (paper: 50)")
     add("--split", choices=["test", "validation"], default="test", help="use validation while you choose settings")
     add("--no-finetune", action="store_true", help="score prototype@N alone, which takes seconds")
@@ -355,7 +394,7 @@ def fill_test_flags(args: Namespace, data: Splits, *, optional: bool) -> None:
         return
     if left_out := len(images.classes()) - len(usable):
         say(f"{left_out} {args.split} classes have fewer than {size} images, and are left out of the meta-test.")
-    ways = {"omniglot": (10, 50, 75, 100, 150, 200)}.get(args.dataset, (2, 5, 10, 20, 40))
+    ways = published.WAYS.get(args.dataset, (2, 5, 10, 20, 40))
     flags.fill(args, ways=[min(n, len(usable)) for n in ways], test_draws=5 if args.quick else 50)
     args.ways = sorted(set(args.ways))
     if max(args.ways) > len(usable):
@@ -368,17 +407,18 @@ def finish(model: Model, data: Splits, args: Namespace, run: Run, checkpoint: ob
     run.finish(checkpoint=checkpoint, **details)
 
 
-def train_and_test(args: Namespace, script: str, build: Callable[[Namespace, int], Model], loss_of: Loss) -> Run:
+def train_and_test(args: Namespace, method: Method) -> Run:
     """All four phases."""
     compute, data = choose_compute(args.device, args.precision), fusion_tasks.load_data(args)
     fill_training_flags(args, data.train)
     fill_test_flags(args, data, optional=True)
-    with open_run(args, script, data.about, compute) as run:
+    with open_run(args, method.script, data.about, compute) as run:
         if not run.result:
-            tasks, report = fusion_tasks.make_tasks(data.train, args, compute)
+            tasks, report = method.make_tasks(data.train, args, compute)
+            run.pin("clusters", report.get("digest", ""))
             torch.manual_seed(args.seed)
-            model = compute.place(build(args, len(tasks.members)))
-            meta_train(model, tasks, loss_of, args, run)
+            model = compute.place(method.build(args, len(tasks.members)))
+            meta_train(model, tasks, method.loss, args, run)
             if model.attention is not None:
                 draw_attention(model, model.attention, tasks, run.folder / "attention.png")
             finish(
@@ -398,16 +438,16 @@ def load_model(folder: Path, method: str, build: Callable[[Namespace, int], Mode
     return model, result
 
 
-def load_and_test(args: Namespace, script: str, build: Callable[[Namespace, int], Model]) -> Run:
+def load_and_test(args: Namespace, method: Method) -> Run:
     """Phase 4 alone, on any dataset, which is read at the size and in the colours that the model was trained on."""
     flags.refuse(args, [*TRAINING_FLAGS, *fusion_tasks.CLUSTER_FLAGS, "filters", "grey"], "with --load")
-    model, result = load_model(args.load, args.method, build)
+    model, result = load_model(args.load, args.method, method.build)
     if "dataset" not in args.given:
         args.dataset = result["config"]["dataset"]
     compute = choose_compute(args.device, args.precision)
     data = load_images(args.dataset, GREY if result["config"]["grey"] else COLOUR, args.data_dir, args.cache_dir)
     fill_test_flags(args, data, optional=False)
-    with open_run(args, script, data.about | {"weights": digest(*model.state_dict().values())}, compute) as run:
+    with open_run(args, method.script, data.about | {"weights": digest(*model.state_dict().values())}, compute) as run:
         if not run.result:
             finish(
                 compute.place(model), data, args, run, None, trained={key: result[key] for key in ("config", "data")}
@@ -423,8 +463,8 @@ def draw_attention(model: Model, attention: nn.Module, tasks: Tasks, path: Path)
     plots.cluster_sheet(path, "A row for each of some tasks. The darker the frame, the more attention", sheet, weights)
 
 
-def experiment(args: Namespace, script: str, build: Callable[[Namespace, int], Model], loss_of: Loss) -> dict[str, Any]:
-    run = load_and_test(args, script, build) if args.load else train_and_test(args, script, build, loss_of)
+def experiment(args: Namespace, method: Method) -> dict[str, Any]:
+    run = load_and_test(args, method) if args.load else train_and_test(args, method)
     assert run.result
     print(image_results.table(run.result))
     return run.result
@@ -436,7 +476,7 @@ def main(argv: list[str]) -> dict[str, Any]:
     add_flags(parser)
     args = parser.read(argv)
     args.method = "meml"
-    return experiment(args, __file__, build_model, meml_loss)
+    return experiment(args, Method(__file__))
 
 
 if __name__ == "__main__":

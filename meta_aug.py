@@ -15,6 +15,7 @@ import os
 from argparse import Namespace
 from collections.abc import Callable, Sequence
 from contextlib import closing
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -32,31 +33,37 @@ from support.device import adam, choose_compute, send
 from support.encoder import Encoder
 from support.messages import UserError, run_command, say
 from support.runs import Run, open_run, read_result
+from support.wordnet import require_wordnet
 
 BATCH, BATCHES = 16, 5  # an episode is m = 5 batches of 16
 DEVIATIONS = ("fresh-prototypes", "own-classes", "running-mean", "prototype-head")
 
+Layer = Callable[[Tensor], Tensor]
 Augment = Callable[[Sequence[str], str], list[str]]  # texts, and "none", "weak" or "strong"
 
 
 class Episode(NamedTuple):
     texts: list[str]
     labels: list[int] | None
-    classes: list[int]  # those that this episode's texts may belong to
-    task: int  # for the log alone
+    classes: list[int]  # those of its task. Training knows the task; a test never does
+    task: int  # tells the loop when to test
 
 
 # The model (section 4.1)
 
 
 class Model(nn.Module):
-    """The prototypical network h (encoder and projection), the linear head g, the prototypes and the memory M."""
+    """The prototypical network h (encoder and projection), the linear head g, the prototypes and the memory M.
+
+    The paper leaves open the pooling (here the mean), the activation, D, dropout (off) and the layer norm.
+    """
 
     def __init__(self, encoder: Encoder, classes: int) -> None:
         super().__init__()
         wide, size = encoder.size, encoder.size - max(1, encoder.size // 16)  # N and D < N
         first, second = nn.Linear(wide, wide, bias=False), nn.Linear(wide, size, bias=False)
-        nn.init.orthogonal_(first.weight, gain=0.5)  # start close to a rotation, which keeps the encoder's distances
+        # Start close to a rotation (tanh is nearly linear at this gain), to keep the pretrained encoder's distances.
+        nn.init.orthogonal_(first.weight, gain=0.5)
         nn.init.orthogonal_(second.weight)
         self.encoder, self.projection = encoder, nn.Sequential(first, nn.Tanh(), second, nn.LayerNorm(size))
         self.head = nn.Linear(size, classes)
@@ -90,11 +97,10 @@ def class_means(features: Tensor, labels: Tensor) -> tuple[Tensor, Tensor, Tenso
     )
 
 
-def refresh_prototypes(model: Model, stored: Tensor, labels: Tensor) -> None:
-    """Move each prototype as far as its memory's embeddings, `stored`, have moved since they were last made."""
+def drift(model: Model, stored: Tensor, labels: Tensor) -> Tensor:
+    """How far each class has moved (classes, D) since its memory was last embedded. `stored` are the new embeddings."""
     classes, means, _ = class_means(stored, labels)
-    model.prototypes[classes] += means - model.anchors[classes]
-    model.anchors[classes] = means
+    return torch.zeros_like(model.anchors).index_put((classes,), means - model.anchors[classes])
 
 
 def pseudo_labels(model: Model, features: Tensor, classes: list[int], *, by_prototype: bool) -> Tensor:
@@ -105,34 +111,38 @@ def pseudo_labels(model: Model, features: Tensor, classes: list[int], *, by_prot
 
 
 def select_memory(model: Model, texts: list[str], features: Tensor, labels: Tensor, size: int) -> None:
-    """Lines 12 and 14: of the texts with each label, keep the `size` nearest to its prototype."""
-    distances = (features - model.prototypes[labels]).norm(dim=1)
-    nearest: dict[int, dict[str, int]] = {}
-    for row, label in zip(*torch.stack([order := distances.argsort(stable=True), labels[order]]).tolist(), strict=True):
-        if len(nearest.setdefault(label, {})) < size:
-            nearest[label].setdefault(texts[row], row)  # a text that comes twice takes one place
-    model.memory.update({label: list(kept) for label, kept in nearest.items()})
-    rows = [row for kept in nearest.values() for row in kept.values()]
-    classes, means, _ = class_means(features[rows], labels[rows])
+    """Lines 12 and 14: of the texts with each label, keep the `size` nearest to its prototype. Note their mean."""
+    label_of, nearest_first = labels.tolist(), (features - model.prototypes[labels]).norm(dim=1).argsort(stable=True)
+    kept: dict[int, dict[str, int]] = {label: {} for label in label_of}
+    for row in nearest_first.tolist():
+        if len(kept[label_of[row]]) < size:
+            kept[label_of[row]].setdefault(texts[row], row)  # a text that comes twice takes one place
+    model.memory.update({label: list(rows) for label, rows in kept.items()})
+    chosen = [row for rows in kept.values() for row in rows.values()]
+    classes, means, _ = class_means(features[chosen], labels[chosen])
     model.anchors[classes] = means
 
 
-def head_from_prototypes(model: Model, head: nn.Linear, classes: list[int]) -> None:
+def set_rows(head: nn.Linear, prototypes: Tensor, classes: list[int]) -> None:
     """Set these classes' rows so that the head answers the nearest prototype (as in Triantafillou et al. 2020)."""
-    prototypes, sharpness = model.prototypes[classes], 64 / head.in_features
-    head.weight.data[classes] = sharpness * prototypes
-    head.bias.data[classes] = -sharpness * prototypes.square().sum(dim=1) / 2
+    sharpness = 64 / head.in_features  # a feature's squared length is D, so a logit is about 64 times a cosine
+    head.weight.data[classes] = sharpness * prototypes[classes]
+    head.bias.data[classes] = -sharpness * prototypes[classes].square().sum(dim=1) / 2
 
 
 # The two loops (section 4.4)
 
 
-def inner_loss(model: Model, head: nn.Module, labels: Tensor, plain: Tensor, *augmented: Tensor) -> Tensor:
-    """Eq. 4 given a batch's weakly augmented features, Eq. 6 given weak and strong ones, Eq. 11 given neither."""
-    loss = F.cross_entropy(model.logits(plain, head), labels)
-    if len(augmented) == 2:  # the strong view must agree with the head's answer to the weak one
-        labels = model.logits(augmented[0], head).argmax(dim=1)
-    return loss + F.cross_entropy(model.logits(augmented[-1], head), labels) if augmented else loss
+def inner_loss(
+    logits: Layer, y: Tensor, plain: Tensor, weak: Tensor | None = None, strong: Tensor | None = None
+) -> Tensor:
+    """The loss of one batch, from the features of its texts and of their augmented views."""
+    loss = F.cross_entropy(logits(plain), y)
+    if weak is None:
+        return loss  # Eq. 11
+    if strong is None:
+        return loss + F.cross_entropy(logits(weak), y)  # Eq. 4, labelled
+    return loss + F.cross_entropy(logits(strong), logits(weak).argmax(dim=1))  # Eq. 6, unlabelled
 
 
 @torch.enable_grad()
@@ -140,7 +150,7 @@ def inner_loop(model: Model, head: nn.Linear, labels: Tensor, views: Sequence[Te
     """Eq. 7: a copy of `head` after one SGD step on each batch. The features carry no graph, so h stays as it is."""
     head = copy.deepcopy(head)
     for batch in zip(*(tensor.split(BATCH) for tensor in (labels, *views)), strict=True):
-        grads = torch.autograd.grad(inner_loss(model, head, *batch), list(head.parameters()))
+        grads = torch.autograd.grad(inner_loss(partial(model.logits, head=head), *batch), list(head.parameters()))
         for parameter, grad in zip(head.parameters(), grads, strict=True):
             parameter.data -= inner_lr * grad
     return head
@@ -164,7 +174,8 @@ def outer_gradient(model: Model, adapted: nn.Linear, texts: list[str], labels: T
 def learn_from(model: Model, episode: Episode, augment: Augment, args: Namespace) -> tuple[nn.Linear, Tensor]:
     """Lines 3 to 14 of Algorithm 1. Returns the adapted head, and the labels that the episode's texts were given."""
     # Deviation (own-classes): the paper labels among all prototypes, and old classes then swallow a new task's texts.
-    classes = episode.classes if "own-classes" in args.deviations else sorted({*model.memory, *episode.classes})
+    own = "own-classes" in args.deviations and episode.classes
+    classes = own or sorted({*model.memory, *episode.classes})
     stored_texts, stored_labels = model.remembered(classes)
     kinds = [] if args.no_augmentation else ["weak"] if episode.labels else ["weak", "strong"]
     texts = episode.texts + [text for kind in kinds for text in augment(episode.texts, kind)]
@@ -172,7 +183,7 @@ def learn_from(model: Model, episode: Episode, augment: Augment, args: Namespace
     views = embedded.chunk(1 + len(kinds))
 
     if "fresh-prototypes" in args.deviations:  # Deviation: a prototype made before an outer step is stale after it.
-        refresh_prototypes(model, stored, stored_labels)
+        model.prototypes.add_(drift(model, stored, stored_labels))
     if episode.labels:
         labels = send(np.array(episode.labels), stored.device)
     else:
@@ -181,18 +192,19 @@ def learn_from(model: Model, episode: Episode, augment: Augment, args: Namespace
     given, means, sizes = class_means(views[0], labels)
     model.counts[given] += sizes
     if "running-mean" in args.deviations:
-        # Deviation: a prototype is the mean of every text given its label. The paper's five are too few, and drift.
+        # Deviation: a prototype is the mean of every text given its label, truly or not. The paper's is of five.
         model.prototypes[given] += (means - model.prototypes[given]) * (sizes / model.counts[given])[:, None]
     elif episode.labels:
         model.prototypes[given] = means  # line 6
-    if "prototype-head" in args.deviations:  # Deviation: at the paper's rates a random head learns far too slowly.
-        head_from_prototypes(model, model.head, classes)
+    if "prototype-head" in args.deviations:
+        # Deviation: the head's rows are overwritten in every episode. At the paper's rates a head learns too slowly.
+        set_rows(model.head, model.prototypes, classes)
     adapted = inner_loop(model, model.head, labels, views, args.inner_lr)  # lines 5 and 9
 
     candidates = episode.texts + stored_texts, torch.cat([views[0], stored]), torch.cat([labels, stored_labels])
     select_memory(model, *candidates, args.memory)
     if "running-mean" not in args.deviations:
-        model.prototypes.copy_(model.anchors)  # line 13
+        model.prototypes.copy_(model.anchors)  # line 13: the mean of the texts just selected
     return adapted, labels
 
 
@@ -212,11 +224,9 @@ def classifier(model: Model, args: Namespace) -> Callable[[Sequence[str]], Tenso
     """Eq. 11: tune a copy of the head on m batches of the memory. Returns a function from texts alone to logits."""
     texts, labels = model.remembered()
     stored, head = model.embed(texts), copy.deepcopy(model.head)
-    if "prototype-head" in args.deviations:
-        refreshed = copy.deepcopy(model, {id(model.encoder): model.encoder})  # a test must not change the model
-        if "fresh-prototypes" in args.deviations:
-            refresh_prototypes(refreshed, stored, labels)
-        head_from_prototypes(refreshed, head, sorted(model.memory))
+    if "prototype-head" in args.deviations:  # Deviation: Eq. 11 starts from the prototypes, not from the trained head.
+        moved = drift(model, stored, labels) if "fresh-prototypes" in args.deviations else 0
+        set_rows(head, model.prototypes + moved, sorted(model.memory))
     rows = send(default_rng(args.seed).permutation(len(texts))[: BATCH * BATCHES], labels.device)
     head = inner_loop(model, head, labels[rows], [stored[rows]], args.inner_lr)
     return torch.no_grad()(lambda texts: model.logits(model.embed(texts), head))
@@ -248,7 +258,7 @@ class Augmenter:
         self.ahead = Ahead(common.augment_text, args.workers)
 
     def calls(self, texts: Sequence[str], kind: str, step: int) -> list[tuple[str, tuple[str, ...], Any]]:
-        words = self.args.max_tokens  # cut first, so that no edit falls where the encoder does not read
+        words = self.args.max_tokens  # the encoder reads no more than this, and edits past it would be wasted
         short = [" ".join(text.split(maxsplit=words)[:words]) for text in texts]
         return [(text, self.actions[kind], (step, self.args.seed, kind)) for text in short]
 
@@ -258,6 +268,7 @@ class Augmenter:
     def prepare(self, upcoming: Episode, memory: list[str]) -> None:
         self.ahead.keep_only(lambda text, actions, seed: seed[0] >= self.step)
         if not self.args.no_augmentation:
+            # Any upcoming text may enter the memory, and would need the outer loop's augmentation at once.
             for kind in {"weak", "weak" if upcoming.labels else "strong", self.args.meta_augmentation}:
                 self.ahead.announce(self.calls(upcoming.texts, kind, self.step + 1))
             self.ahead.announce(self.calls(memory, self.args.meta_augmentation, self.step + 1))
@@ -270,8 +281,8 @@ def train(model: Model, episodes: list[Episode], stream: Stream, args: Namespace
     right: list[bool] = []  # of the current task's pseudo-labels
     state = {"model": model, "memory": model.memory, "optimiser": optimiser, "history": history, "right": right}
     with closing(augment.ahead):
-        for augment.step in run.steps("train", len(episodes), **state):
-            episode, upcoming = episodes[augment.step], episodes[augment.step + 1 : augment.step + 2]
+        for step in run.steps("train", len(episodes), **state):
+            augment.step, episode, upcoming = step, episodes[step], episodes[step + 1 : step + 2]
             adapted, labels = learn_from(model, episode, augment, args)
             if upcoming:
                 augment.prepare(upcoming[0], model.remembered()[0])
@@ -328,7 +339,13 @@ def add_data_flags(parser: flags.Parser) -> None:
     source("--only", choices=text_sets.DATASETS, help="a single task, for A_single of Eq. 13")
     source("--docstrings", action="store_true", help="three built-in tasks, made of installed libraries' docstrings")
     source("--tasks", type=Path, nargs="+", metavar="CSV", help="your own tasks, in order")
-    add("--test", type=Path, nargs="+", metavar="CSV", help="labelled files to test --tasks on")
+    add(
+        "--test",
+        type=Path,
+        nargs="+",
+        metavar="CSV",
+        help="to test --tasks on. With one for each task, each joins after its task",
+    )
     add("--text-columns", nargs="+", default=["text"], metavar="NAME", help="of your files, joined (default: text)")
     add("--label-column", default="label", metavar="NAME", help="of your files (default: label)")
     add("--labels", type=flags.at_least(1), help="labelled texts a class (paper: 1 and 5; default: 5)")
@@ -337,17 +354,18 @@ def add_data_flags(parser: flags.Parser) -> None:
     add("--split", choices=["test", "validation"], default="test", help="use validation while you choose settings")
     add("--encoder", help="a Hugging Face name or a folder (paper: google-bert/bert-base-uncased)")
     add("--max-tokens", type=flags.at_least(4), help="read of each text (paper: 200)")
-    add("--quick", action="store_true", help="a 3-layer encoder, 32 tokens, 1000 training and test texts a task")
+    add("--quick", action="store_true", help="a 3-layer encoder, 32 tokens; of the datasets, 1000 + 1000 texts")
     add("--singles", type=Path, nargs="+", metavar="RUN", help="a finished --only run for each task: print forgetting")
 
 
 def add_training_flags(parser: flags.Parser) -> None:
     add = parser.add_argument_group("training").add_argument
     add("--inner-lr", type=flags.positive, default=1e-3, help="alpha (paper: 1e-3)")
-    add("--outer-lr", type=flags.positive, default=3e-5, help="beta (paper: 3e-5)")
+    add("--outer-lr", type=flags.not_negative, default=3e-5, help="beta (paper: 3e-5)")
     add("--memory", type=flags.at_least(1), default=5, help="N_select, texts kept a class (paper: 5; Fig. 3)")
     add("--literal", action="store_true", help="Algorithm 1 with none of our deviations")
     add("--without", choices=DEVIATIONS, nargs="+", default=[], metavar="NAME", help=", ".join(DEVIATIONS))
+    add("--separate-classes", action="store_true", help="each of --tasks holds only the classes that it has labels for")
     add("--no-augmentation", action="store_true", help="in neither loop (Table 4)")
     add("--no-prototype-labels", action="store_true", help="pseudo-labels from the head (Table 4)")
     add("--meta-augmentation", choices=["none", "weak", "strong"], help="in Eq. 9 (Table 5; default: strong)")
@@ -378,15 +396,22 @@ def load_stream(args: Namespace) -> Stream:
 
 def settle_training_flags(args: Namespace) -> None:
     if args.literal:
-        flags.refuse(args, ["without"], "with --literal")
+        flags.refuse(args, ["without", "separate_classes"], "with --literal")
+    if not args.tasks:
+        flags.refuse(args, ["separate_classes"], "without --tasks")
+    elif "own-classes" in args.without:
+        flags.refuse(args, ["without"], "on own-classes with --tasks, where only --separate-classes turns it on")
     # In a user's files old classes come back without new labels, so there a text may belong to any known class.
-    left_out = DEVIATIONS if args.literal else [*args.without, *["own-classes"] * bool(args.tasks)]
+    mixed = ["own-classes"] if args.tasks and not args.separate_classes else []
+    left_out = DEVIATIONS if args.literal else [*args.without, *mixed]
     args.deviations = [name for name in DEVIATIONS if name not in left_out]
     if args.no_augmentation:
         flags.refuse(args, ["meta_augmentation", "no_synonyms", "workers"], "with --no-augmentation")
     flags.fill(args, meta_augmentation="none" if args.no_augmentation else "strong")
     if args.no_synonyms:
         say("--no-synonyms: strong augmentation only swaps and deletes words.")
+    elif not args.no_augmentation:
+        require_wordnet()
 
 
 def single_task_accuracies(args: Namespace, stream: Stream) -> dict[str, float]:
@@ -394,11 +419,11 @@ def single_task_accuracies(args: Namespace, stream: Stream) -> dict[str, float]:
     single = {}
     for folder in args.singles or []:
         result = read_result(folder, ("meta-aug",))
-        for key in ("encoder", "max_tokens", "train_size", "test_size", "split"):
-            if result["config"][key] != getattr(args, key):
+        for key in ("encoder", "max_tokens", "labels", "train_size", "test_size", "split"):
+            if getattr(args, key) not in (None, result["config"][key]):
                 raise UserError(f"{folder} has another --{key.replace('_', '-')}, so it cannot measure forgetting")
-        if not result["config"]["only"]:
-            raise UserError(f"{folder} was not made with --only")
+        if not result["config"]["only"] or text_results.ablations(result["config"]):
+            raise UserError(f"{folder} is not a run of Meta-Aug with --only and no ablation")
         single[result["config"]["only"]] = result["metrics"]["accuracy"]
     if args.singles and (missing := sorted(set(stream.tests) - set(single))):
         raise UserError(f"--singles lacks a run of {missing[0]}")
@@ -431,8 +456,6 @@ def meta_learn(args: Namespace, script: str, plan: Callable[[Stream], list[Episo
 
     def learn(encoder: Encoder, stream: Stream, run: Run) -> tuple[list[dict[str, Any]], object]:
         flags.fill(args, workers=0 if run.compute.device.type == "cpu" else min(8, (os.cpu_count() or 1) - 1))
-        if not args.no_augmentation and not args.no_synonyms:
-            common.require_wordnet()
         torch.manual_seed(args.seed)
         model = Model(encoder, len(stream.classes)).to(run.compute.device)
         history = train(model, plan(stream), stream, args, run)

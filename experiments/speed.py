@@ -96,7 +96,7 @@ def meta_test(args: argparse.Namespace, compute: Compute) -> None:
     rates = {10: 1e-3, 50: 3e-4, 75: 1e-4, 100: 3e-5, 150: 3e-5, 200: 3e-5}
     pools: list[meml.Pool] = []
     features = seconds(lambda: pools.append(meml.Pool(model, images, [0], compute.device)), compute)
-    parts = meml.together(range(50), compute)
+    parts = meml.together(range(50), model)
     part = seconds(lambda: meml.finetune_draws(model, pools[0], parts[0], 423, rates), compute)
     draw = (images.pixels[:600].to(compute.device) / 255).view(30, 20, 1, 28, 28)
     last = meml.redraw(default_rng(0), 423, model.last_weight())

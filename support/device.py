@@ -3,6 +3,7 @@
 import os
 import platform
 import sys
+import warnings
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from pathlib import Path
@@ -62,6 +63,8 @@ def choose_compute(name: str | None, precision: str) -> Compute:
         raise UserError(f"--device {name} is not available: {first_line(error)}") from error
     if device.type == "cuda":
         torch.cuda.set_device(device)
+        torch.backends.cudnn.allow_tf32 = False  # so that fp32 means fp32
+        warnings.filterwarnings("ignore", ".*capturable=True")  # `adam` also takes steps outside of a graph
     torch.set_flush_denormal(True)  # Adam's moments decay into denormals, which some processors are very slow at
     return Compute(device, native_bf16(device) if precision == "auto" else precision == "bf16")
 

@@ -26,14 +26,18 @@ class Encoder(nn.Module):
         transformers.logging.disable_progress_bar()
         torch.manual_seed(0)  # for weights that the files lack, such as a pooler that we never use
         try:
-            model = transformers.AutoModel.from_pretrained(name, dtype=torch.float32, trust_remote_code=False)
+            model, report = transformers.AutoModel.from_pretrained(
+                name, dtype=torch.float32, trust_remote_code=False, output_loading_info=True
+            )
             self.tokenizer = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
         except Exception as error:  # the library raises a dozen kinds, depending on what is missing or damaged
             raise UserError(f"cannot load the encoder {name}: {first_line(error)}") from error
         if model.main_input_name != "input_ids" or len(self.tokenizer) <= len(self.tokenizer.all_special_ids):
             raise UserError(f"{name} is not a text encoder with its tokenizer")
+        if missing := sorted(key for key in report["missing_keys"] if not key.startswith(("pooler", "decoder"))):
+            raise UserError(f"the encoder {name} lacks weights for {missing[0]}")
         limit = min(self.tokenizer.model_max_length, getattr(model.config, "max_position_embeddings", max_tokens))
-        if max_tokens > limit:
+        if max_tokens > limit > 0:
             raise UserError(f"{name} takes at most {limit} tokens: lower --max-tokens")
         self.model = model.to(compute.device).eval()
         self.max_tokens, self.compute, self.size = max_tokens, compute, int(model.config.hidden_size)

@@ -13,6 +13,7 @@ from support.messages import UserError
 
 # These say where and how a run is made. The other flags say what it is: they are its `config`.
 NOT_SETTINGS = {"out", "data_dir", "cache_dir", "device", "accept_new_code", "workers", "singles", "given", "name"}
+NAMES = ("method", "ablation", "dataset")  # their values speak for themselves in a folder's name
 
 
 class Parser(argparse.ArgumentParser):
@@ -36,7 +37,7 @@ class Parser(argparse.ArgumentParser):
     def read(self, argv: list[str]) -> argparse.Namespace:
         args = self.parse_args(argv)
         given = {word[2:].split("=")[0].replace("-", "_") for word in argv if word.startswith("--")}
-        changed = {key: value for key, value in settings(args).items() if key in given}
+        changed = {key: value for key, value in settings(args).items() if key in given or key in NAMES}
         words = [folder_word(key, value) for key, value in changed.items() if value != self.get_default(key)]
         name = "-".join([self.command, *words])
         args.given, args.name = given, name if len(name) <= 120 else f"{name[:107]}-{digest(name)}"
@@ -47,7 +48,7 @@ def folder_word(key: str, value: Any) -> str:
     if value is True:
         return key
     text = "+".join(Path(str(item)).resolve().name for item in (value if isinstance(value, list) else [value]))
-    return re.sub(r"[^\w.+=-]", "_", text if key == "dataset" else f"{key}={text}")
+    return re.sub(r"[^\w.+=-]", "_", text if key in NAMES else f"{key}={text}")
 
 
 def settings(args: argparse.Namespace) -> dict[str, Any]:
@@ -81,3 +82,7 @@ def positive(text: str) -> float:
     if not 0 < float(text) < math.inf:
         raise argparse.ArgumentTypeError(f"must be above 0, not {text}")
     return float(text)
+
+
+def not_negative(text: str) -> float:
+    return positive(text) if float(text) else 0.0

@@ -7,6 +7,8 @@ import torch
 from PIL import Image, ImageDraw, ImageFont
 from torch import Tensor
 
+from support.files import cached, digest
+from support.fingerprint import fingerprint
 from support.image_files import to_pixels
 
 # Latin, Greek, Cyrillic, Armenian, Georgian and signs, without letters that look like an earlier one
@@ -41,3 +43,9 @@ def draw_glyphs(channels: int, size: int, per_class: int = 20) -> tuple[Tensor, 
             image = image.transform(image.size, Image.Transform.QUAD, quad, Image.Resampling.BILINEAR)
             images.append(to_pixels(image, channels, size))
     return torch.stack(images), torch.arange(len(CHARACTERS)).repeat_interleave(per_class)
+
+
+def read_glyphs(channels: int, size: int, cache: Path) -> tuple[Tensor, np.ndarray]:
+    key = digest(channels, size, fingerprint(__file__))
+    pixels, labels = cached(cache / f"glyphs-{key}.pt", lambda: draw_glyphs(channels, size))
+    return pixels, labels.numpy()

@@ -9,7 +9,8 @@ from support import plots, published
 def name(config: dict[str, Any]) -> str:
     if config["method"] == "frozen":
         return f"frozen {config['features']}"
-    return ("Oracle " if config["oracle"] else "") + ("MEMLX" if config.get("memlx") else config["method"].upper())
+    method = ("Oracle " if config["oracle"] else "") + ("MEMLX" if config.get("memlx") else config["method"].upper())
+    return f"{method} ({config['ablation']})" if config.get("ablation") else method
 
 
 def caption(result: dict[str, Any]) -> str:
@@ -33,9 +34,10 @@ def curves(result: dict[str, Any]) -> dict[str, dict[int, tuple[float, float | N
         kind, ways = metric.split("@")
         rows.setdefault(kind, {})[int(ways)] = mean, result["intervals"][metric]
     config = result.get("trained", result)["config"]
-    key = result["config"]["dataset"], "memlx" if config.get("memlx") else config["method"], config.get("oracle")
-    if key in published.FUSION and config["dataset"] == key[0] and result["config"]["split"] == "test":
-        rows["paper, finetune"] = {ways: (value, None) for ways, value in published.FUSION[key].items()}
+    dataset = result["config"]["dataset"]
+    paper = published.FUSION.get((config["dataset"], dataset, name(config)))
+    if paper and result["config"]["split"] == "test":
+        rows["paper, finetune"] = {n: (value, None) for n, value in zip(published.WAYS[dataset], paper, strict=True)}
     return rows
 
 

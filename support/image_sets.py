@@ -1,11 +1,15 @@
 """Where each image dataset's files are, and their pixels. Decoding is cached, because it takes longer than start-up."""
 
+import gzip
 import os
 import zipfile
+import zlib
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from pathlib import Path, PurePosixPath
 
+import numpy as np
+import torch
 from torch import Tensor
 
 from support.download import download
@@ -21,13 +25,22 @@ OMNIGLOT_MD5 = {
     "images_background.zip": "68d2efa1b9178cc56df9314c21c6e718",
     "images_evaluation.zip": "6b91aef0f799c5bb55b94e3f2daec811",
 }
+MNIST_URL = "https://ossci-datasets.s3.amazonaws.com/mnist"
+MNIST_MD5 = {
+    "train-images-idx3-ubyte.gz": "f68b3c2dcbeaaa9fbdd348bbdeb94873",
+    "train-labels-idx1-ubyte.gz": "d53e105ee54ea40749a09fcbcd1e9432",
+    "t10k-images-idx3-ubyte.gz": "9fb629c4189551a2d022fa330f9573f3",
+    "t10k-labels-idx1-ubyte.gz": "ec29112dd5afa0611ce80d1b7f02629c",
+}
 MAX_IMAGES = 1_000_000
 
 
-def decode_once(files: Sequence[Path], shape: tuple[int, int], cache: Path, decode: Callable[[], Decoded]) -> Decoded:
-    """Call `decode`, unless the same files have been read before by the same code."""
+def decode_once(
+    files: Sequence[Path], shape: tuple[int, int], cache: Path, decode: Callable[[], Decoded], root: Path | None = None
+) -> Decoded:
+    """Call `decode`, unless the same files have been read before, from the same `root` and by the same code."""
     stamps = [(os.path.abspath(file), (info := file.stat()).st_size, info.st_mtime_ns) for file in files]
-    key = digest(stamps, shape, fingerprint(Path(__file__).with_name("image_files.py"))["support/image_files.py"])
+    key = digest(stamps, root and os.path.abspath(root), shape, fingerprint(decode.__code__.co_filename))
     pixels, folders = cached(cache / f"images-{key}.pt", decode)
     return pixels, folders
 
@@ -38,9 +51,7 @@ def read_folder(folder: Path, channels: int, size: int, cache: Path) -> Decoded:
     if len(files) > MAX_IMAGES:
         raise UserError(f"{folder} holds {len(files):,} images, past the limit of {MAX_IMAGES:,}")
     folders = [file.parent.relative_to(folder).as_posix() for file in files]
-    return decode_once(files, (channels, size), cache, lambda: (read_images(files, channels, size), folders))[
-        0
-    ], folders
+    return decode_once(files, (channels, size), cache, lambda: (read_images(files, channels, size), folders), folder)
 
 
 def read_omniglot(data_dir: Path, channels: int, size: int, cache: Path) -> Decoded:
@@ -64,3 +75,23 @@ def read_omniglot(data_dir: Path, channels: int, size: int, cache: Path) -> Deco
         return pixels, [str(name.parent) for _, name in members]
 
     return decode_once(archives, (channels, size), cache, decode)
+
+
+def read_mnist(data_dir: Path, cache: Path) -> Decoded:
+    """From the four idx files, or from class folders under train and test."""
+    home = data_dir / "mnist"
+    if (home / "train").is_dir():
+        return read_folder(home, 1, 28, cache)
+    arrays = []
+    for name, md5 in MNIST_MD5.items():
+        path = download(f"{MNIST_URL}/{name}", home / name, md5)
+        try:
+            content = gzip.decompress(path.read_bytes())
+            shape = np.frombuffer(content, ">u4", count=content[3], offset=4)
+            arrays.append(np.frombuffer(content, np.uint8, offset=4 + shape.nbytes).reshape(shape))
+        except (gzip.BadGzipFile, zlib.error, EOFError, ValueError, IndexError) as error:
+            raise UserError(f"{path} is not a whole idx file: delete it to download it again") from error
+    folders = [
+        f"{part}/{label}" for part, labels in (("train", arrays[1]), ("test", arrays[3])) for label in labels.tolist()
+    ]
+    return torch.from_numpy(np.concatenate(arrays[::2]))[:, None], folders

@@ -38,6 +38,7 @@ class Run:
         self.folder, self.compute, self.shared = folder, compute, shared
         self.identity = json.loads(json.dumps({"format": FORMAT, **identity}, default=str))
         self.accept_new_code = False
+        self.environments = [describe(compute)]  # more than one if the run moves between machines
         self.seconds: dict[str, float] = {}
         self.time_in_phases = 0.0  # a phase may run inside another, and must not count twice
         self.result: dict[str, Any] | None = None
@@ -56,7 +57,7 @@ class Run:
             if result.exists():
                 self.result = read_record(result)
             else:
-                write_json(record, self.identity)
+                write_json(record, self.identity | {"environments": self.environments})
         except BaseException:
             self.lock.release()
             raise
@@ -93,6 +94,15 @@ class Run:
             earlier.append(stored["code"])
         if earlier:
             self.identity["earlier_code"] = earlier
+        self.environments[:0] = [other for other in stored.get("environments", []) if other not in self.environments]
+
+    def pin(self, what: str, value: str) -> None:
+        """Refuse to resume if something that the run takes from elsewhere is not what it began with."""
+        path = self.folder / "progress" / f"{what}.json"
+        if not path.exists():
+            write_json(path, {what: value})
+        elif read_json(path) != {what: value}:
+            raise UserError(f"{self.folder} began with other {what} than it gets now: choose another --out")
 
     def steps(self, phase: str, total: int, /, **state: Any) -> Iterator[int]:
         """Count from 0 to `total` with a progress bar, or from where a killed run had got to.
@@ -104,7 +114,8 @@ class Run:
         first, spent = 0, 0.0
         if path.exists():
             saved = read_tensors(path)
-            first, spent = saved["step"], saved["seconds"]
+            self.seconds = saved["seconds"] | self.seconds
+            first, spent = saved["step"], saved["seconds"][phase]
             for key, value in state.items():
                 restore(value, saved["state"][key])
             if first < total:
@@ -131,7 +142,7 @@ class Run:
                 if save:
                     self.seconds[phase], saved_at = spent + now - began - (self.time_in_phases - other_phases), now
                     content = {key: getattr(value, "state_dict", lambda v=value: v)() for key, value in state.items()}
-                    write_tensors(path, {"step": done, "seconds": self.seconds[phase], "state": content})
+                    write_tensors(path, {"step": done, "seconds": self.seconds, "state": content})
         self.time_in_phases = other_phases + time.monotonic() - began
 
     def log(self, loss: Tensor) -> None:
@@ -152,11 +163,13 @@ class Run:
         if checkpoint is not None:
             write_tensors(self.folder / "checkpoint.pt", checkpoint)
         self.result = self.identity | {
-            "environment": describe(self.compute) | {"peak_megabytes": peak_megabytes(self.compute.device)},
+            "environment": self.environments[-1] | {"peak_megabytes": peak_megabytes(self.compute.device)},
             "seconds": {phase: round(seconds, 1) for phase, seconds in self.seconds.items()},
             "metrics": metrics,
             **details,
         }
+        if len(self.environments) > 1:
+            self.result["earlier_environments"] = self.environments[:-1]
         write_json(self.folder / "result.json", self.result)
         shutil.rmtree(self.folder / "progress", ignore_errors=True)
         if not self.shared:
@@ -202,5 +215,7 @@ def restore(target: Any, saved: Any) -> None:
     elif isinstance(target, dict):
         target.clear()
         target.update(saved)
+    elif isinstance(target, torch.optim.Optimizer):  # keep the options that suit this device
+        target.load_state_dict(saved | {"param_groups": target.state_dict()["param_groups"]})
     else:
         target.load_state_dict(saved)

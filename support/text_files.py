@@ -2,7 +2,9 @@
 
 import csv
 import itertools
+import re
 import unicodedata
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -35,15 +37,17 @@ def read_rows(path: Path, text_columns: Sequence[str], label_column: str | None)
 
     def rows() -> Iterator[Row]:
         csv.field_size_limit(MAX_CELL)
-        reader = csv.reader(itertools.chain(top[start + 1 :], lines), delimiter=separator, strict=True)
+        reader = csv.reader(
+            itertools.chain(top[start + 1 :], lines), delimiter=separator, skipinitialspace=True, strict=True
+        )
         line = start + 2
         try:
             for cells in reader:
-                if any(cell.strip() for cell in cells[len(header) :]):
+                if len(cells) > len(header) and any(map(str.strip, cells)):  # a cut text would become a label
                     raise UserError(f"{path}, line {line}: more cells than the header has. Put the text in quotes")
                 cells = (cells + [""] * len(header))[: len(header)]
                 if any(map(str.strip, cells)) and cells != header:  # files that were joined repeat their header
-                    values = [unquote(cells[column]) for column in columns]
+                    values = [plain(cells[column]) for column in columns]
                     text = " ".join(filter(None, values[: len(text_columns)]))
                     yield Row(cells, text, values[-1] if label_column else "")
                 line = start + 2 + reader.line_num
@@ -54,12 +58,6 @@ def read_rows(path: Path, text_columns: Sequence[str], label_column: str | None)
             raise UserError(f"{path}, line {line}: {cause}") from error
 
     return header, rows()
-
-
-def unquote(cell: str) -> str:
-    """A quote after the separator and a space, as people type it, is left in the cell by `csv`."""
-    cell = plain(cell) if not cell.startswith(' "') else plain(cell).removeprefix('"').removesuffix('"')
-    return cell.strip()
 
 
 def read_lines(path: Path) -> Iterator[str]:
@@ -75,8 +73,8 @@ def find_header(path: Path, top: list[str], wanted: list[str]) -> tuple[int, str
     keys, missing = [plain(name).casefold() for name in wanted], wanted
     for number, line in enumerate(top):
         for separator in ",;\t|":
-            header = next(csv.reader([line[:10_000]], delimiter=separator), [])
-            names = [unquote(cell).casefold() for cell in header]
+            header = next(csv.reader([line[:10_000]], delimiter=separator, skipinitialspace=True), [])
+            names = [plain(cell).casefold() for cell in header]
             absent = [name for name, key in zip(wanted, keys, strict=True) if key not in names]
             if not absent:
                 if twice := [key for key in keys if names.count(key) > 1]:
@@ -106,9 +104,21 @@ def read_texts(path: Path, text_columns: Sequence[str], label_column: str) -> tu
 
 
 def add_classes(known: list[str], labels: Sequence[str], path: Path) -> None:
-    """Append the new labels to `known`, sorted. Two that differ only in case may be one class or two: refuse them."""
-    spellings = {name.casefold(): name for name in known}
+    """Append the new labels to `known`, sorted. "Sport" and "sport", or "1" and "1.0", may be one class or two."""
+
+    def gist(label: str) -> str:
+        return re.sub(r"^(-?\d+)\.0$", r"\1", label.casefold())
+
+    spellings = {gist(name): name for name in known}
     for label in sorted(set(labels) - {"", *known}):
-        if (other := spellings.setdefault(label.casefold(), label)) != label:
-            raise UserError(f"{path}: the labels '{label}' and '{other}' differ only in case. Spell them one way")
+        if (other := spellings.setdefault(gist(label), label)) != label:
+            raise UserError(f"{path}: the labels '{label}' and '{other}' may be one class. Spell it one way")
         known.append(label)
+
+
+def describe_labels(labels: Sequence[str]) -> str:
+    """Each label with its count, so that a typo shows."""
+    counts = Counter(labels)
+    blank = counts.pop("", 0)
+    named = ", ".join(f"{label} ({count:,})" for label, count in sorted(counts.items()))
+    return f"{blank:,} unlabelled texts, and " + (f"the labels {named}" if named else "no label")

@@ -6,11 +6,22 @@ from typing import Any
 from support import plots, published
 
 
+def ablations(config: dict[str, Any]) -> list[str]:
+    """The flags that make this run something else than the method that it is named after."""
+    switches = ("literal", "equal_steps", "no_augmentation", "no_prototype_labels")
+    words = [f"--{key.replace('_', '-')}" for key in switches if config.get(key)]
+    words += [f"--without {name}" for name in config.get("without", [])]
+    strength = "none" if config.get("no_augmentation") else "strong"
+    for key, usual in {"meta_augmentation": strength, "memory": 5, "inner_lr": 1e-3, "outer_lr": 3e-5}.items():
+        words += [f"--{key.replace('_', '-')} {config[key]}"] if config.get(key, usual) != usual else []
+    return words
+
+
 def caption(result: dict[str, Any]) -> str:
     """The method, with the budget and the data that its figures stand on."""
     config, data = result["config"], result["data"]
     method = {"meta-aug": "Meta-Aug", "frozen": "frozen"}.get(config["method"], config["method"].upper())
-    method += " (literal)" * config.get("literal", False) + " (equal steps)" * config.get("equal_steps", False)
+    method = " ".join([method, *ablations(config)])
     texts = f"{sum(data['labelled']):,} labelled"
     if config["method"] not in ("frozen", "pscl", "fscl"):
         texts += f" and {sum(data['unlabelled']):,} unlabelled"
@@ -24,7 +35,7 @@ def table(result: dict[str, Any]) -> str:
     if result["metrics"]:
         rows = [*result["history"][-1]["accuracy"].items(), ("accuracy", result["metrics"]["accuracy"])]
         paper = published.META_AUG.get((config["method"], config["labels"]))
-        if paper and config["order"] and config["split"] == "test" and not config.get("equal_steps"):
+        if paper and config["order"] and config["split"] == "test" and not ablations(config):
             rows.append(("paper (BERT-base, full size)", paper[config["order"] - 1]))
         width = max(len(name) for name, _ in rows)
         lines += [f"{name:<{width}} {value:5.1f}" for name, value in rows]

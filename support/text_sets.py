@@ -80,7 +80,7 @@ def docstrings(task: str, per_class: int) -> Rows:
         library, *below = (part,) if task == "others" else (task, part)
         spec = importlib.util.find_spec(library)
         assert spec and spec.origin
-        found = set()
+        found: set[str] = set()
         for path in Path(spec.origin).parent.joinpath(*below).rglob("*.py"):
             if "tests" not in path.parts:
                 for docstring in path.read_text(encoding="utf-8").split('"""')[1::2]:

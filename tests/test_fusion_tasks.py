@@ -50,8 +50,23 @@ def test_a_folders_own_splits_are_kept(tmp_path):
     assert load(tmp_path / "set").about["classes"] == [4, 2, 3]
 
 
-def test_splits_that_share_classes_are_divided_again_by_class(tmp_path):
-    for split in ("train", "test"):
+def test_a_class_may_be_named_train_and_classes_may_differ_in_size(tmp_path):
+    for size, name in enumerate(["bike", "boat", "bus", "car", "plane", "train"], 4):
+        write_classes(tmp_path / "set", [name], size)
+    data = load(tmp_path / "set")
+    assert data.about["classes"] == [2, 2, 2]
+    assert len(meml.usable_classes(data.validation)[0]) == len(meml.usable_classes(data.test)[0]) == 2
+
+
+def test_an_unlabelled_test_folder_joins_the_training_images(tmp_path):
+    write_classes(tmp_path / "set/train", "abcdefgh", 3)
+    write_classes(tmp_path / "set", ["test"], 5)
+    assert load(tmp_path / "set").about["images"] == [17, 6, 6]
+
+
+@pytest.mark.parametrize("second", ["test", "val"])
+def test_splits_that_share_classes_are_divided_again_by_class(tmp_path, second):
+    for split in ("train", second):
         write_classes(tmp_path / "set" / split, "abcdefgh", 3)
     data = load(tmp_path / "set")
     assert_disjoint(data)

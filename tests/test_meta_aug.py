@@ -100,14 +100,14 @@ def test_a_prototype_is_the_mean_of_all_its_texts_and_follows_the_network(model)
         given += zip(episode.texts, labels.tolist(), strict=True)
     model.projection[-1].bias.data += 3  # the network changes
     texts, labels = model.remembered()
-    meta_aug.refresh_prototypes(model, model.embed(texts).detach(), labels)
+    model.prototypes += meta_aug.drift(model, model.embed(texts).detach(), labels)
     means = torch.stack([model.embed([text for text, label in given if label == k]).mean(0) for k in range(5)])
     torch.testing.assert_close(model.prototypes, means, atol=1e-4, rtol=0)
 
 
 def test_a_head_from_prototypes_answers_the_nearest(model):
     model.prototypes.normal_()
-    meta_aug.head_from_prototypes(model, model.head, list(range(5)))
+    meta_aug.set_rows(model.head, model.prototypes, list(range(5)))
     x = torch.randn(100, model.head.in_features)
     assert torch.equal(model.head(x).argmax(1), torch.cdist(x, model.prototypes).argmin(1))
 
@@ -244,15 +244,15 @@ def test_a_later_file_may_have_no_label_but_the_first_may_not(files):
     tiny.write_task("blank.csv", TOPICS[:2], 0, 10)
     assert meta_aug.main([*files, "--no-synonyms", "--tasks", "jan.csv", "feb.csv", "blank.csv"])["metrics"]
     with pytest.raises(UserError, match=r"blank\.csv has no label"):
-        meta_aug.main([*files, "--tasks", "blank.csv", "jan.csv", "--out", "run"])
+        meta_aug.main([*files, "--no-synonyms", "--tasks", "blank.csv", "jan.csv", "--out", "run"])
     with pytest.raises(UserError, match="cannot load the encoder"):
-        meta_aug.main([*files, "--encoder", str(Path.cwd()), "--out", "run"])
+        meta_aug.main([*files, "--no-synonyms", "--encoder", str(Path.cwd()), "--out", "run"])
     assert not Path("run").exists()
 
 
 @pytest.mark.parametrize(
     ("words", "steps", "labelled"),
-    [("pscl", 5, 190), ("pscl --equal-steps", 10, 380), ("ss-mtl", 7, 190), ("fscl", 10, 500)],
+    [("pscl", 5, 190), ("pscl --equal-steps", 10, 380), ("ss-mtl", 10, 190), ("fscl", 10, 500)],
 )
 def test_baselines_differ_in_their_episodes_alone(small, monkeypatch, words, steps, labelled):
     seen, learn_from = [], meta_aug.learn_from
@@ -272,7 +272,7 @@ def test_frozen_is_the_nearest_mean_of_the_labelled_texts(files, tiny_encoder):
 
 
 def test_forgetting_is_measured_against_single_task_runs(small, capsys):
-    argv = [*small, "--no-augmentation"]
+    argv = [*small, "--no-synonyms"]
     single = [meta_aug.main([*argv, "--only", name, "--out", name])["metrics"]["accuracy"] for name in common.ORDERS[1]]
     result = meta_aug.main([*argv, "--singles", *common.ORDERS[1]])
     assert f"forgetting {sum(single) - sum(result['history'][-1]['accuracy'].values()):.1f}" in capsys.readouterr().out
@@ -291,4 +291,4 @@ def test_the_built_in_docstrings_need_no_data(tiny_encoder):
 )
 def test_a_flag_that_would_be_ignored_is_refused(words):
     with pytest.raises(UserError, match="has no effect"):
-        meta_aug.main(words.split())
+        meta_aug.main([*words.split(), "--no-synonyms"])

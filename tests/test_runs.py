@@ -121,7 +121,7 @@ def test_a_folder_of_other_files_and_a_folder_in_use_are_refused(photos):
 def test_a_non_finite_loss_stops_the_run(photos):
     with pytest.raises(UserError, match=r"meta-train diverged, with a loss of (nan|inf) at step \d"):
         meml.main(oracle(photos, "--outer-lr", "1e30"))
-    assert not Path("run/result.json").exists() and not Path("run/progress").exists()
+    assert not Path("run/result.json").exists() and not Path("run/progress/meta-train.pt").exists()
 
 
 def test_a_long_run_says_so_and_names_quick(monkeypatch, capsys):
@@ -216,7 +216,11 @@ def test_a_flag_that_would_be_ignored_is_refused(main, words):
 def test_bad_input_is_one_line_and_a_non_zero_exit():
     Path("empty").mkdir()
     process = command("meml.py", "--dataset", "empty")
-    assert (process.returncode, process.stdout, process.stderr) == (1, "", "error: empty holds no images\n")
+    assert (process.returncode, process.stdout, process.stderr) == (
+        1,
+        "",
+        f"error: {Path.cwd() / 'empty'} holds no images\n",
+    )
 
 
 @pytest.mark.parametrize(

@@ -52,6 +52,7 @@ def test_every_form_reads_as_the_clean_one(form):
         ('text,label\na,b\n"open,c\nd,e\n', "line 3: a quote is not closed"),
         ('text,label\n"open,c\n"d",e\n', "line 2: a quote is not closed"),
         ("text,label\none, two,b\n", "line 2: more cells"),
+        ("text,label\nHello, where is my order,\n", "line 2: more cells"),
         (CLEAN.encode("cp1252"), "not UTF-8"),
         (CLEAN.encode("utf-16"), "not UTF-8"),
         ("text,label\n" + "a" * 1_000_001 + ",b", "past the limit"),
@@ -64,7 +65,7 @@ def test_a_bad_file_is_named_with_its_cause(content, cause):
 
 
 def test_labels_that_differ_only_in_case_are_refused():
-    with pytest.raises(UserError, match="'sport' and 'Sport' differ only in case"):
+    with pytest.raises(UserError, match="'sport' and 'Sport' may be one class"):
         add_classes(["Sport"], ["art", "sport"], Path("feb.csv"))
 
 

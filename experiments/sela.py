@@ -1,0 +1,31 @@
+"""SeLa embeddings (Asano et al. 2020; appendix E of the FUSION paper): DeepCluster, with clusters of equal size.
+
+Used by `python -m experiments.ablations sela` and `sela-oml`.
+"""
+
+from argparse import Namespace
+
+import torch
+from numpy.random import Generator
+from torch import Tensor
+
+from fusion_tasks import DeepCluster, embed, train_deepcluster
+from support.runs import Run
+
+
+def sinkhorn(scores: Tensor, iterations: int = 100) -> Tensor:
+    """Rescale `exp(scores)` (N, K) until each row sums to 1 and each column to N / K. Returns its logarithm."""
+    for _ in range(iterations):
+        scores = scores.log_softmax(dim=0).log_softmax(dim=1)
+    return scores
+
+
+@torch.no_grad()
+def self_label(model: DeepCluster, pixels: Tensor, rng: Generator) -> Tensor:
+    """Eq. 10: the labels nearest to the network's own answers that split the images evenly. 25 is SeLa's lambda."""
+    answers = model.top(embed(model, pixels).relu()).log_softmax(dim=1)
+    return sinkhorn(25 * answers).argmax(dim=1).cpu()
+
+
+def train_sela(model: DeepCluster, pixels: Tensor, config: Namespace, run: Run) -> None:
+    train_deepcluster(model, pixels, config, run, self_label)
