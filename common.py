@@ -59,6 +59,11 @@ def groups(labels: np.ndarray) -> list[np.ndarray]:
     return [rows for value, rows in zip(values, np.split(order, starts)[1:], strict=True) if value >= 0]
 
 
+def light_on_dark(pixels: Tensor) -> Tensor:
+    """Invert grey images (N, 1, H, W) if they are dark ink on white paper, so that the empty ground is always 0."""
+    return 255 - pixels if pixels[:: len(pixels) // 1000 + 1].median() > 200 else pixels
+
+
 def load_images(dataset: str, shape: tuple[int, int], data_dir: Path, cache: Path) -> Splits:
     """A named dataset, or a user's folder, at `shape` = (channels, side), with its classes divided in three."""
     if dataset == "omniglot":
@@ -76,8 +81,8 @@ def load_images(dataset: str, shape: tuple[int, int], data_dir: Path, cache: Pat
         else:
             raise UserError(f"--dataset {dataset} is not a folder, nor one of {', '.join(GREY_SETS + COLOUR_SETS)}")
         labels, part = divide(folders)
-    if shape == GREY and pixels[:: len(pixels) // 1000 + 1].median() > 200:
-        pixels = 255 - pixels  # dark ink on white paper becomes light on black, so that the empty ground is 0
+    if shape == GREY:
+        pixels = light_on_dark(pixels)
     splits = [Images(pixels[part == i], labels[part == i]) for i in range(3)]
     about = {
         "copy": copy,

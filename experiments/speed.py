@@ -3,17 +3,28 @@
     bash run_all.sh speed                       # everything
     bash run_all.sh speed steps meta-test       # some parts
 
+    steps       a MEML, a MEMLX and an OML step
+    meta-test   50 draws at every N
+    command     start-up time and memory of the headline command
+    episode     a Meta-Aug episode with the memory full, and evaluation
+    bert        that episode's time and memory with BERT-base
+    full-runs   both papers' headline commands, whole (only on CUDA)
+
 It needs a checkout, for the plain forms in tests/. Weights are random where their values make no difference.
 """
 
 import argparse
 import json
+import re
 import statistics
 import subprocess
 import sys
 import tempfile
 import time
+from collections import Counter
 from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
+from multiprocessing import get_context
 from pathlib import Path
 
 import numpy as np
@@ -23,15 +34,30 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import baselines
 import meml
+import meta_aug
 from common import Images, augmented_sets, groups
 from fusion_tasks import Tasks
-from support import flags
-from support.device import Compute, adam, choose_compute, describe
+from support import flags, text_sets
+from support.device import Compute, adam, choose_compute, describe, peak_megabytes
+from support.encoder import Encoder
 from support.fingerprint import ROOT
 from support.messages import UserError, run_command
-from tests import plain_images
+from support.runs import Run
+from tests import plain_images, plain_texts
 
 OMNIGLOT = argparse.Namespace(grey=True, filters=256)
+TEXT = argparse.Namespace(
+    deviations=meta_aug.DEVIATIONS,
+    inner_lr=1e-3,
+    memory=5,
+    max_tokens=200,
+    seed=0,
+    workers=0,
+    no_augmentation=False,
+    no_prototype_labels=False,
+    no_synonyms=False,
+    meta_augmentation="strong",
+)
 
 
 def seconds(work: Callable[[], object], compute: Compute, repeats: int = 1, warm_up: int = 0) -> float:
@@ -134,12 +160,104 @@ def command(args: argparse.Namespace, compute: Compute) -> None:
     print(f"Headline command: {time.perf_counter() - start:.1f} s to its first step; peak memory {peak} MB")
 
 
-PARTS = {"steps": steps, "meta-test": meta_test, "command": command}
+def text_mix(args: argparse.Namespace, each: int) -> list[str]:
+    """As many texts from each of the five datasets, shuffled."""
+    samples = [text_sets.sample(name, "train", each, args.data_dir, args.cache_dir)[0] for name in text_sets.DATASETS]
+    return [text for rows in zip(*samples, strict=True) for text, _ in rows]
+
+
+def full_memory(name: str, texts: list[str], compute: Compute) -> tuple[meta_aug.Model, Callable[[list[str]], None]]:
+    """A model whose memory is `texts[:165]`, and a function that takes it through an unlabelled episode."""
+    model = meta_aug.Model(Encoder(name, 200, compute), 33).to(compute.device)
+    model.memory = {label: texts[5 * label : 5 * label + 5] for label in range(33)}
+    model.counts.fill_(5)
+    optimiser, augment = adam(model.parameters(), 3e-5), meta_aug.Augmenter(TEXT)
+    model.embed(texts[:1]).sum().backward()
+    optimiser.step()  # so that Adam's state is there, as in any later episode
+    augment(texts[:165], "strong")  # and WordNet is loaded
+
+    def episode(new: list[str]) -> None:
+        augment.step += 1
+        adapted, _ = meta_aug.learn_from(model, meta_aug.Episode(new, None, list(range(8)), 0), augment, TEXT)
+        meta_aug.outer_step(model, adapted, optimiser, augment, TEXT)
+
+    return model, episode
+
+
+def text_episode(args: argparse.Namespace, compute: Compute) -> None:
+    texts = text_mix(args, 150)
+    model, episode = full_memory(args.encoder, texts, compute)
+    memory, batches = dict(model.memory), iter([texts[165:245], texts[245:325], texts[325:405]])
+    fast = seconds(lambda: episode(next(batches)), compute, 3)
+    model.memory = memory
+    optimiser, new = torch.optim.Adam(model.parameters(), 3e-5), meta_aug.Episode(texts[165:245], None, [], 0)
+    augment = meta_aug.Augmenter(TEXT)
+    plain = seconds(lambda: plain_texts.literal_episode(model, optimiser, new, augment, 1e-3, 5), compute)
+    compare(f"Meta-Aug episode, {args.encoder.rpartition('/')[2]}", plain, fast)
+    with torch.no_grad(), tempfile.TemporaryDirectory() as folder, Run(Path(folder), {}, compute) as run:
+        plain = seconds(lambda: model.head(plain_texts.embed(model, texts)).argmax(dim=1).tolist(), compute)
+        tests, classify = {"mix": [(text, 0) for text in texts]}, meta_aug.classifier(model, TEXT)
+        fast = seconds(lambda: meta_aug.evaluate(classify, tests, run, "test"), compute)
+    compare(f"Evaluation of {len(texts)} texts", plain, fast)
+
+
+def bert_base(args: argparse.Namespace, folder: Path) -> str:
+    """BERT-base, or with --random-bert its shape with random weights and a vocabulary of whole words."""
+    if not args.random_bert:
+        return "google-bert/bert-base-uncased"
+    import transformers
+
+    counts = Counter(re.findall(r"\w+|[^\w\s]", " ".join(text_mix(args, 2000)).lower()))
+    words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *(word for word, _ in counts.most_common(30_000))]
+    transformers.BertTokenizer(vocab={word: i for i, word in enumerate(words)}).save_pretrained(folder)
+    transformers.BertModel(transformers.BertConfig()).save_pretrained(folder)
+    return str(folder)
+
+
+def bert_episode(name: str, texts: list[str], device: str | None, precision: str) -> tuple[float, int | None]:
+    compute = choose_compute(device, precision)
+    _, episode = full_memory(name, texts, compute)
+    return seconds(lambda: episode(texts[165:]), compute), peak_megabytes(compute.device)
+
+
+def bert(args: argparse.Namespace, compute: Compute) -> None:
+    with tempfile.TemporaryDirectory() as folder, ProcessPoolExecutor(1, get_context("spawn")) as fresh:
+        call = bert_base(args, Path(folder)), text_mix(args, 49), args.device, args.precision
+        took, peak = fresh.submit(bert_episode, *call).result()
+    print(f"Meta-Aug episode, BERT-base: {took:.1f} s; peak memory {peak} MB")
+
+
+def full_runs(args: argparse.Namespace, compute: Compute) -> None:
+    if compute.device.type != "cuda":
+        print("Full runs: left out, because they take hours without a GPU")
+        return
+    with tempfile.TemporaryDirectory() as folder:
+        commands = {
+            "fusion_tasks.py": "--dataset omniglot",
+            "meml.py": "--dataset omniglot --memlx",
+            "meta_aug.py": f"--order 1 --labels 5 --encoder {bert_base(args, Path(folder, 'bert'))}",
+        }
+        for script, words in commands.items():
+            start, out = time.perf_counter(), Path(folder, script)
+            result_of(launch(script, words, args, out), out)
+            print(f"python {script} {words}: {(time.perf_counter() - start) / 60:.1f} min")
+
+
+PARTS = {
+    "steps": steps,
+    "meta-test": meta_test,
+    "command": command,
+    "episode": text_episode,
+    "bert": bert,
+    "full-runs": full_runs,
+}
 
 
 def main(argv: list[str]) -> None:
     parser = flags.Parser("speed", __doc__)
     parser.add_argument("parts", nargs="*", metavar="PART", help=f"some of {', '.join(PARTS)} (default: all)")
+    parser.add_argument("--encoder", default=meta_aug.SMALL_ENCODER, help="for the part named episode")
+    parser.add_argument("--random-bert", action="store_true", help="for a machine that cannot download BERT-base")
     args = parser.read(argv)
     flags.refuse(args, ["out", "seed", "accept_new_code"], "on the benchmark")
     if unknown := set(args.parts) - set(PARTS):

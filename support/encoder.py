@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -15,31 +16,39 @@ from support.messages import UserError, first_line
 TOKENS_A_PASS = {"cpu": 1024, "cuda": 16384}
 
 
+def load_pretrained(name: str, reads: str) -> tuple[Any, Any]:
+    """A model that reads "input_ids" or "pixel_values", in evaluation mode, and its tokenizer or image processor."""
+    import transformers
+
+    transformers.logging.set_verbosity_error()  # unused pretraining heads are no news
+    transformers.logging.disable_progress_bar()
+    kind, preparer = ("a text", "AutoTokenizer") if reads == "input_ids" else ("an image", "AutoImageProcessor")
+    try:
+        with torch.random.fork_rng([]):
+            torch.manual_seed(0)  # for a pooler that the files lack, which we never use
+            options: dict[str, Any] = {"dtype": torch.float32, "trust_remote_code": False, "output_loading_info": True}
+            model, report = transformers.AutoModel.from_pretrained(name, **options)
+        if model.main_input_name != reads:
+            raise ValueError(f"it is not {kind} encoder")
+        if missing := sorted(key for key in report["missing_keys"] if not key.startswith(("pooler", "decoder"))):
+            raise ValueError(f"it lacks weights for {missing[0]}")
+        return model.eval(), getattr(transformers, preparer).from_pretrained(name, trust_remote_code=False)
+    except Exception as error:  # the library raises a dozen kinds, depending on what is missing or damaged
+        raise UserError(f"cannot load the encoder {name}: {first_line(error)}") from error
+
+
 class Encoder(nn.Module):
     """The mean of the last layer over a text's first `max_tokens` tokens. Dropout is always off."""
 
     def __init__(self, name: str, max_tokens: int, compute: Compute) -> None:
         super().__init__()
-        import transformers
-
-        transformers.logging.set_verbosity_error()  # unused pretraining heads are no news
-        transformers.logging.disable_progress_bar()
-        torch.manual_seed(0)  # for weights that the files lack, such as a pooler that we never use
-        try:
-            model, report = transformers.AutoModel.from_pretrained(
-                name, dtype=torch.float32, trust_remote_code=False, output_loading_info=True
-            )
-            self.tokenizer = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
-        except Exception as error:  # the library raises a dozen kinds, depending on what is missing or damaged
-            raise UserError(f"cannot load the encoder {name}: {first_line(error)}") from error
-        if model.main_input_name != "input_ids" or len(self.tokenizer) <= len(self.tokenizer.all_special_ids):
-            raise UserError(f"{name} is not a text encoder with its tokenizer")
-        if missing := sorted(key for key in report["missing_keys"] if not key.startswith(("pooler", "decoder"))):
-            raise UserError(f"the encoder {name} lacks weights for {missing[0]}")
+        model, self.tokenizer = load_pretrained(name, "input_ids")
+        if len(self.tokenizer) <= len(self.tokenizer.all_special_ids):
+            raise UserError(f"cannot load the encoder {name}: its tokenizer's files are missing")
         limit = min(self.tokenizer.model_max_length, getattr(model.config, "max_position_embeddings", max_tokens))
         if max_tokens > limit > 0:
             raise UserError(f"{name} takes at most {limit} tokens: lower --max-tokens")
-        self.model = model.to(compute.device).eval()
+        self.model = model.to(compute.device)
         self.max_tokens, self.compute, self.size = max_tokens, compute, int(model.config.hidden_size)
 
     def digest(self) -> str:

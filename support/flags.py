@@ -16,11 +16,21 @@ NOT_SETTINGS = {"out", "data_dir", "cache_dir", "device", "accept_new_code", "wo
 NAMES = ("method", "ablation", "dataset")  # their values speak for themselves in a folder's name
 
 
-class Parser(argparse.ArgumentParser):
+class BriefParser(argparse.ArgumentParser):
+    """Reports a mistake in one line."""
+
+    def __init__(self, **options: Any) -> None:
+        super().__init__(formatter_class=argparse.RawDescriptionHelpFormatter, allow_abbrev=False, **options)
+
+    def error(self, message: str) -> NoReturn:
+        raise UserError(f"{message} (see --help)")
+
+
+class Parser(BriefParser):
     """Adds `args.given`, the flags that the user typed, and `args.name`, a folder name made of them."""
 
     def __init__(self, command: str, description: str | None) -> None:
-        super().__init__(description=description, formatter_class=argparse.RawTextHelpFormatter, allow_abbrev=False)
+        super().__init__(description=description)
         self.command = command
         add = self.add_argument_group("any command").add_argument
         add("--seed", type=at_least(0), default=0, help="of every random draw (default: 0)")
@@ -30,9 +40,6 @@ class Parser(argparse.ArgumentParser):
         add("--cache-dir", type=Path, default="runs/cache", help="for work that runs share (default: runs/cache)")
         add("--out", type=Path, help="the run folder (default: under runs/, named after the flags)")
         add("--accept-new-code", action="store_true", help="use the run folder although the code has changed")
-
-    def error(self, message: str) -> NoReturn:
-        raise UserError(f"{message} (see --help)")
 
     def read(self, argv: list[str]) -> argparse.Namespace:
         args = self.parse_args(argv)

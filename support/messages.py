@@ -1,5 +1,7 @@
 """Talking to the user. Messages go to stderr, so that stdout holds results alone."""
 
+import io
+import os
 import sys
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -29,10 +31,14 @@ def first_line(error: BaseException) -> str:
 
 def run_command(main: Callable[[list[str]], object]) -> None:
     """Call a script's `main`, and turn what is no fault of the code into one line and a non-zero exit."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace")
     try:
         main(sys.argv[1:])
+    except BrokenPipeError:  # the reader, such as `head`, has had enough
+        os._exit(141)
     except (UserError, OSError) as error:
         sys.exit(f"error: {error}")
     except KeyboardInterrupt:
-        say("Stopped. The same command resumes a run.")
+        say("Stopped.")
         sys.exit(130)

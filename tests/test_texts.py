@@ -28,6 +28,7 @@ FORMS = {
     "empty rows": CLEAN.replace("café", ",\n\n ,\ncafé") + "\n,\n",
     "spaces": CLEAN.replace(",NA", ",  NA ").replace("café,", "café, ").replace(",None", ', "None"'),
     "decomposed accent": CLEAN.replace("é", "e\u0301"),
+    "no-break space": CLEAN.replace(" ", "\xa0"),
     "joined files": CLEAN.replace("last", "text,label\nlast"),
 }
 
