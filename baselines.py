@@ -34,7 +34,7 @@ from fusion_tasks import Task
 from meta_aug import Episode
 from support import flags, image_results
 from support.device import Layers, choose_compute
-from support.encoder import Encoder
+from support.encoder import Encoder, remembering
 from support.messages import UserError, run_command
 from support.runs import Run, open_run
 
@@ -202,13 +202,11 @@ def text_baseline(name: str, argv: list[str]) -> dict[str, Any]:
 @torch.no_grad()
 def nearest_mean(encoder: Encoder, stream: Stream, run: Run) -> tuple[list[dict[str, Any]], None]:
     sums = torch.zeros(len(stream.classes), encoder.size, device=run.compute.device)
-    vectors: dict[str, Tensor] = {}  # the encoder never changes, so a test text is encoded once
+    encode_test = remembering(encoder)
 
     def classify(texts: Sequence[str]) -> Tensor:
-        new = [text for text in texts if text not in vectors]
-        vectors.update(zip(new, encoder(new), strict=True))
         # Nearest by cosine. By distance, a class with more labels has a shorter mean, and draws the others' texts.
-        scores = torch.stack([vectors[text] for text in texts]) @ F.normalize(sums).T
+        scores = encode_test(texts) @ F.normalize(sums).T
         return scores.masked_fill(~sums.any(dim=1), -torch.inf)
 
     history = []

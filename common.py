@@ -69,7 +69,11 @@ def load_images(dataset: str, shape: tuple[int, int], data_dir: Path, cache: Pat
     if dataset == "omniglot":
         (pixels, folders), copy = read_omniglot(data_dir, *shape, cache), "Omniglot"
         labels = np.unique(folders, return_inverse=True)[1]
-        part = hold_out(labels, 100, 423)
+        count = int(labels.max()) + 1
+        part, copy = (
+            hold_out(labels, 100 * count // 1623, 423 * count // 1623),
+            copy + " (a reduced copy)" * (count < 1623),
+        )
     elif dataset == "glyphs":
         (pixels, labels), copy = read_glyphs(*shape, cache), "built-in glyphs"
         part = hold_out(labels, 20, 42)

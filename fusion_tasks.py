@@ -317,17 +317,16 @@ def dataset_name(text: str) -> str:
     return text if text in GREY_SETS + COLOUR_SETS else str(Path(text).resolve())
 
 
-def add_flags(parser: flags.Parser, quick: str = "a fifth of the embedding's steps") -> None:
+def add_flags(parser: flags.Parser, quick: str = "a fifth of the steps", *, embedding: bool = True) -> None:
     add = parser.add_argument_group("data and tasks").add_argument
     add("--dataset", type=dataset_name, default="omniglot", help=f"{', '.join(GREY_SETS + COLOUR_SETS)}, or a folder")
     add("--grey", action="store_true", help="read a folder as 28x28 grey, like Omniglot (default: 84x84 colour)")
-    add("--embedding", choices=["acai", "deepcluster"], help="default: acai if grey, else deepcluster (section 5.1)")
-    add("--embedding-steps", type=flags.at_least(0), help="default: chosen on validation classes (docs/fusion.md)")
-    add("--embedding-seed", type=flags.at_least(0), default=0, help="apart from --seed, so that seeds share it")
-    add(
-        "--clusters", type=flags.at_least(2), help="k (paper: 1100 on Omniglot, 256 on Mini-ImageNet; else images / 20)"
-    )
+    add("--clusters", type=flags.at_least(2), help="k (paper: Omniglot 1100, Mini-ImageNet 256; else images / 20)")
     add("--quick", action="store_true", help=f"a reduced budget: {quick}")
+    if embedding:
+        add("--embedding", choices=["acai", "deepcluster"], help="default: acai if grey, else deepcluster")
+        add("--embedding-steps", type=flags.at_least(0), help="default: 2000 for ACAI, 3000 for DeepCluster")
+        add("--embedding-seed", type=flags.at_least(0), default=0, help="not --seed, so that seeds can share it")
 
 
 def load_data(args: Namespace) -> Splits:
@@ -344,12 +343,14 @@ def fill_embedding_flags(args: Namespace) -> None:
 
 
 def fill_cluster_flags(args: Namespace, train: Images) -> None:
-    images = len(train.pixels)
     fill_embedding_flags(args)
-    by_size = min(256, max(2, images // (80 if args.dataset == "mini_imagenet" else 20)))  # reduced copies get fewer
-    flags.fill(
-        args, clusters={"omniglot": 1100, "slimagenet64": min(800, max(2, images // 20))}.get(args.dataset, by_size)
-    )
+    fill_cluster_count(args, train)
+
+
+def fill_cluster_count(args: Namespace, train: Images) -> None:
+    """The paper's k on the full datasets. A reduced copy or a small folder gets fewer clusters."""
+    images, most = len(train.pixels), {"omniglot": 1100, "slimagenet64": 800}.get(args.dataset, 256)
+    flags.fill(args, clusters=max(2, min(most, images // (80 if args.dataset == "mini_imagenet" else 20))))
     if images < args.clusters:
         raise UserError(f"{args.dataset} has {images} training images, fewer than the {args.clusters} clusters")
 

@@ -351,15 +351,13 @@ def add_flags(parser: flags.Parser) -> None:
     add("--filters", type=flags.at_least(1), help="of each convolution (paper: 256 grey, 64 colour)")
     add("--inner-lr", type=flags.positive, help="alpha (paper: 0.1 grey, 0.01 colour)")
     add("--outer-lr", type=flags.positive, help="beta (paper: 1e-4)")
-    add = parser.add_argument_group("meta-test").add_argument
     add("--load", type=Path, metavar="RUN", help="skip training, and test this finished run's model")
-    add(
-        "--ways",
-        type=flags.at_least(2),
-        nargs="+",
-        metavar="N",
-        help="numbers of classes (default: the paper's, or 2 to 40)",
-    )
+    add_test_flags(parser)
+
+
+def add_test_flags(parser: flags.Parser) -> None:
+    add = parser.add_argument_group("meta-test").add_argument
+    add("--ways", type=flags.at_least(2), nargs="+", metavar="N", help="classes a draw (default: the paper's)")
     add("--test-draws", type=flags.at_least(1), help="draws of classes to average (paper: 50)")
     add("--split", choices=["test", "validation"], default="test", help="use validation while you choose settings")
     add("--no-finetune", action="store_true", help="score prototype@N alone, which takes seconds")
@@ -414,6 +412,8 @@ def train_and_test(args: Namespace, method: Method) -> Run:
     fill_test_flags(args, data, optional=True)
     with open_run(args, method.script, data.about, compute) as run:
         if not run.result:
+            if compute.device.type == "cpu" and args.steps * args.filters >= 10**7:  # the embedding's bar comes first
+                say(f"On a CPU, {args.steps:,} steps take hours. {run.patience}")
             tasks, report = method.make_tasks(data.train, args, compute)
             run.pin("clusters", report.get("digest", ""))
             torch.manual_seed(args.seed)
@@ -421,9 +421,8 @@ def train_and_test(args: Namespace, method: Method) -> Run:
             meta_train(model, tasks, method.loss, args, run)
             if model.attention is not None:
                 draw_attention(model, model.attention, tasks, run.folder / "attention.png")
-            finish(
-                model, data, args, run, {"classes": len(tasks.members), "model": model.state_dict()}, clusters=report
-            )
+            checkpoint = {"classes": len(tasks.members), "model": model.state_dict()}
+            finish(model, data, args, run, checkpoint, clusters=report)
     return run
 
 

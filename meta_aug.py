@@ -329,30 +329,24 @@ def test_after(task: int, classify: Callable, stream: Stream, run: Run, shares: 
 
 # The experiment, which baselines.py shares
 
-SMALL_ENCODER = "sentence-transformers/paraphrase-MiniLM-L3-v2"
+BERT, SMALL_ENCODER = "google-bert/bert-base-uncased", "sentence-transformers/paraphrase-MiniLM-L3-v2"
 
 
-def add_data_flags(parser: flags.Parser) -> None:
+def add_data_flags(parser: flags.Parser, encoder: str = f"paper: {BERT}") -> None:
     group = parser.add_argument_group("data and encoder")
     source, add = group.add_mutually_exclusive_group().add_argument, group.add_argument
     source("--order", type=int, choices=common.ORDERS, help="of the five datasets (Table 1; default: 1)")
     source("--only", choices=text_sets.DATASETS, help="a single task, for A_single of Eq. 13")
     source("--docstrings", action="store_true", help="three built-in tasks, made of installed libraries' docstrings")
     source("--tasks", type=Path, nargs="+", metavar="CSV", help="your own tasks, in order")
-    add(
-        "--test",
-        type=Path,
-        nargs="+",
-        metavar="CSV",
-        help="to test --tasks on. With one for each task, each joins after its task",
-    )
+    add("--test", type=Path, nargs="+", metavar="CSV", help="for --tasks; one for each task joins after its task")
     add("--text-columns", nargs="+", default=["text"], metavar="NAME", help="of your files, joined (default: text)")
     add("--label-column", default="label", metavar="NAME", help="of your files (default: label)")
     add("--labels", type=flags.at_least(1), help="labelled texts a class (paper: 1 and 5; default: 5)")
     add("--train-size", type=flags.at_least(1), help="texts a task, labelled and not (paper: 11500; Fig. 2)")
     add("--test-size", type=flags.at_least(1), help="test texts a task (paper: 7600)")
     add("--split", choices=["test", "validation"], default="test", help="use validation while you choose settings")
-    add("--encoder", help="a Hugging Face name or a folder (paper: google-bert/bert-base-uncased)")
+    add("--encoder", help=f"a Hugging Face name or a folder ({encoder})")
     add("--max-tokens", type=flags.at_least(4), help="read of each text (paper: 200)")
     add("--quick", action="store_true", help="a 3-layer encoder, 32 tokens; of the datasets, 1000 + 1000 texts")
     add("--singles", type=Path, nargs="+", metavar="RUN", help="a finished --only run for each task: print forgetting")
@@ -376,7 +370,7 @@ def add_training_flags(parser: flags.Parser) -> None:
 def load_stream(args: Namespace) -> Stream:
     if args.quick:
         flags.fill(args, encoder=SMALL_ENCODER, max_tokens=32)
-    flags.fill(args, encoder="google-bert/bert-base-uncased", max_tokens=200)
+    flags.fill(args, encoder=BERT, max_tokens=200)
     if args.tasks:
         flags.refuse(args, ["labels", "train_size", "test_size", "split"], "with --tasks")
         return common.load_files(args.tasks, args.test or [], args.text_columns, args.label_column, args.seed)

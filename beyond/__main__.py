@@ -7,7 +7,6 @@ python -m beyond predict MODEL2 new.csv > answers.csv       # MODEL2 may also be
 python -m beyond test MODEL2 labelled.csv
 """
 
-import argparse
 import csv
 import io
 import sys
@@ -71,12 +70,6 @@ def test(out: Path | None, **options: Any) -> None:
     say(f"The confusion matrix is in {out}")
 
 
-def probability(text: str) -> float:
-    if not 0 <= float(text) <= 1:
-        raise argparse.ArgumentTypeError(f"must be from 0 to 1, not {text}")
-    return float(text)
-
-
 def main(argv: list[str]) -> None:
     parser = flags.BriefParser(prog="python -m beyond", description=__doc__)
     subparsers = parser.add_subparsers(required=True, metavar="learn | predict | test")
@@ -90,14 +83,14 @@ def main(argv: list[str]) -> None:
             add("--load", type=Path, metavar="MODEL", help="start from this model")
             add(
                 "--encoder",
-                help=f"a Hugging Face name or folder, or a run of meml.py (default: {' or '.join(DEFAULTS.values())})",
+                help=f"a Hugging Face name or folder, or an image run (default: {' or '.join(DEFAULTS.values())})",
             )
             add("--forget", action="append", default=[], metavar="CLASS", help="remove this class; may be repeated")
         else:
             add("model", type=Path)
             add("data", type=Path, help="a folder of photos, or a CSV file")
         if command is predict:
-            add("--min-confidence", type=probability, default=0, help="leave less certain answers blank (0 to 1)")
+            add("--min-confidence", type=flags.share, default=0, help="leave less certain answers blank (0 to 1)")
         else:
             add("--label-column", metavar="NAME", help="default: label, or the one that the model was learnt with")
         if command is test:

@@ -12,6 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 SHARPNESS = torch.logspace(0, 2.5, 51, dtype=torch.float64)  # the factors from a cosine to a logit that are tried
+SPREADING = 30  # that factor while labels are spread to unlabelled texts
 FOLDS = 10
 NOISE = 1  # how far a class's examples scatter, against how far classes lie apart: a ratio of variances
 
@@ -60,7 +61,7 @@ def add(model: Classifier, features: Tensor, labels: Tensor, matrix: Tensor) -> 
     unlabelled, result = features[~known], model._replace(sums=sums, counts=counts)
     whitened, log_shares = unlabelled @ matrix, torch.zeros_like(counts)
     for _ in range(5 if len(unlabelled) else 0):
-        beliefs = (30 * cosines(result, matrix, whitened) + log_shares).softmax(dim=1)
+        beliefs = (SPREADING * cosines(result, matrix, whitened) + log_shares).softmax(dim=1)
         sizes = beliefs.sum(dim=0)
         log_shares = (sizes + 1).log()
         weights = beliefs * (30 / sizes).clamp(max=0.3)  # a text is worth 0.3 of a label, and all of a class's 30
@@ -68,7 +69,9 @@ def add(model: Classifier, features: Tensor, labels: Tensor, matrix: Tensor) -> 
     return result
 
 
-def learn(model: Classifier, features: Tensor, labels: Tensor, classes: int) -> tuple[Classifier, Tensor]:
+def learn(
+    model: Classifier, features: Tensor, labels: Tensor, classes: int, *, hold_out: bool = True
+) -> tuple[Classifier, Tensor]:
     """One instalment, after which there are `classes` classes. Also returns which held-out examples were right.
 
     The k-th labelled example of every class is held out together, and past ten of them every tenth. A new class's only
@@ -86,7 +89,7 @@ def learn(model: Classifier, features: Tensor, labels: Tensor, classes: int) -> 
             folds[rows] = torch.arange(len(rows)) % FOLDS
 
     losses, right = model.losses, [torch.zeros(0, dtype=torch.bool)]
-    for fold in range(int(folds.max()) + 1 if classes > 1 else 0):
+    for fold in range(int(folds.max()) + 1 if hold_out and classes > 1 else 0):
         out = folds == fold
         without = add(model, features[~out], labels[~out], matrix)
         scores = cosines(without, matrix, features[out] @ matrix)

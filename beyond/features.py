@@ -1,21 +1,27 @@
 """The frozen encoders that turn a user's photos or texts into features. Each can be saved inside a model."""
 
 from argparse import Namespace
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import torch
 from torch import Tensor
 
 import meml
+from beyond import images
 from common import COLOUR, GREY, light_on_dark
 from support.device import Compute
 from support.encoder import Encoder, load_pretrained
 from support.files import read_json, read_tensors, write_json, write_tensors
 from support.image_files import open_image, to_pixels
 from support.messages import UserError
+from support.runs import read_result
 
 DEFAULTS = {"photos": "facebook/dinov2-small", "texts": "intfloat/e5-small-v2"}
+
+
+def prefix_of(encoder: str) -> str:
+    return "query: " if "e5-" in Path(encoder).name else ""  # the E5 models were trained with it
 
 
 class TextFeatures:
@@ -23,7 +29,7 @@ class TextFeatures:
 
     def __init__(self, name: str, source: str, compute: Compute) -> None:
         self.encoder = Encoder(source, 128, compute)
-        self.prefix = "query: " if "e5-" in Path(name).name else ""  # the E5 models were trained with it
+        self.prefix = prefix_of(name)
 
     def __call__(self, texts: Sequence[str]) -> Tensor:
         return self.encoder([self.prefix + text for text in texts])
@@ -52,41 +58,43 @@ class PhotoFeatures:
         self.processor.save_pretrained(folder)
 
 
-class MemlFeatures:
-    """The features of a finished run of meml.py. Its copy in a model is `meml.json` and `features.pt`."""
+class RunFeatures:
+    """The features of a finished run of meml.py or beyond.images. In a model: `network.json` and `features.pt`."""
 
     batch = 64
 
     def __init__(self, folder: Path, compute: Compute) -> None:
-        if (folder / "meml.json").exists():
-            self.config = read_json(folder / "meml.json")
-            model = meml.build_model(Namespace(**self.config), 1)
+        builders: dict[str, Callable] = {"meml": meml.build_model, "beyond.images": images.build_model}
+        if (folder / "network.json").exists():
+            self.config = read_json(folder / "network.json")
+            model = builders[self.config["method"]](Namespace(**self.config), 1)
             model.features.load_state_dict(read_tensors(folder / "features.pt"))
         else:
-            model, result = meml.load_model(folder, "meml", meml.build_model)
-            self.config = {key: result["config"][key] for key in ("grey", "filters")}
-        self.network, self.device = compute.place(model).features, compute.device
+            config = read_result(folder, tuple(builders))["config"]
+            model, _ = meml.load_model(folder, config["method"], builders[config["method"]])
+            self.config = {key: config.get(key) for key in ("method", "grey", "filters")}
+        self.network, self.device = compute.place(model).features.eval(), compute.device
 
     def __call__(self, paths: Sequence[Path]) -> Tensor:
         channels, size = GREY if self.config["grey"] else COLOUR
-        images = [to_pixels(open_image(path, size), channels, size) for path in paths]
+        pixels = [to_pixels(open_image(path, size), channels, size) for path in paths]
         if self.config["grey"]:
-            images = [light_on_dark(image[None])[0] for image in images]
-        return self.network(torch.stack(images).to(self.device) / 255)
+            pixels = [light_on_dark(image[None])[0] for image in pixels]
+        return self.network(torch.stack(pixels).to(self.device) / 255)
 
     def save(self, folder: Path) -> None:
-        write_json(folder / "meml.json", self.config)
+        write_json(folder / "network.json", self.config)
         write_tensors(folder / "features.pt", self.network.state_dict())
 
 
-Features = TextFeatures | PhotoFeatures | MemlFeatures
+Features = TextFeatures | PhotoFeatures | RunFeatures
 
 
 def load_features(kind: str, name: str, source: str, compute: Compute) -> Features:
     """`name` is the encoder as the user first gave it, and `source` where it is now."""
     folder = Path(source)
-    if (folder / "run.json").exists() or (folder / "meml.json").exists():
+    if (folder / "run.json").exists() or (folder / "network.json").exists():
         if kind == "texts":
             raise UserError(f"{folder} is a run folder. For a Meta-Aug run's encoder, give {folder / 'encoder'}")
-        return MemlFeatures(folder, compute)
+        return RunFeatures(folder, compute)
     return TextFeatures(name, source, compute) if kind == "texts" else PhotoFeatures(source, compute)

@@ -163,9 +163,8 @@ def main(argv: list[str]) -> dict[str, Any]:
         add(f"--{key.replace('_', '-')}", type=kind, help=text)
     args = parser.read(argv)
     fill_settings(args)
-    compute = choose_compute(
-        args.device, args.precision if args.dataset != "mnist" or args.precision != "auto" else "fp32"
-    )
+    too_small_for_bf16 = args.dataset == "mnist" and args.precision == "auto"
+    compute = choose_compute(args.device, "fp32" if too_small_for_bf16 else args.precision)
     images, test, about = load_labelled_images(args.dataset, args.split, args.train_size, args.data_dir, args.cache_dir)
     with open_run(args, __file__, about, compute) as run:
         if not (result := run.result):

@@ -204,7 +204,7 @@ def text_episode(args: argparse.Namespace, compute: Compute) -> None:
 def bert_base(args: argparse.Namespace, folder: Path) -> str:
     """BERT-base, or with --random-bert its shape with random weights and a vocabulary of whole words."""
     if not args.random_bert:
-        return "google-bert/bert-base-uncased"
+        return meta_aug.BERT
     import transformers
 
     counts = Counter(re.findall(r"\w+|[^\w\s]", " ".join(text_mix(args, 2000)).lower()))

@@ -1,6 +1,6 @@
 """Any Hugging Face text encoder as a function from texts to vectors, with next to no work spent on padding."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -85,3 +85,15 @@ class Encoder(nn.Module):
         rows, vectors = zip(*self.pieces(list(places)), strict=True)
         order = np.argsort(np.concatenate(rows))[[places[text] for text in texts]]
         return torch.cat(vectors)[send(order, self.compute.device)]
+
+
+def remembering(encode: Callable[[Sequence[str]], Tensor]) -> Callable[[Sequence[str]], Tensor]:
+    """For an encoder that never changes: a text that is tested again after every task is encoded once."""
+    vectors: dict[str, Tensor] = {}
+
+    def recall(texts: Sequence[str]) -> Tensor:
+        new = [text for text in texts if text not in vectors]
+        vectors.update(zip(new, encode(new), strict=True))
+        return torch.stack([vectors[text] for text in texts])
+
+    return recall

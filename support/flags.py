@@ -93,3 +93,9 @@ def positive(text: str) -> float:
 
 def not_negative(text: str) -> float:
     return positive(text) if float(text) else 0.0
+
+
+def share(text: str) -> float:
+    if not 0 <= float(text) <= 1:
+        raise argparse.ArgumentTypeError(f"must be from 0 to 1, not {text}")
+    return float(text)

@@ -9,6 +9,8 @@ from support import plots, published
 def name(config: dict[str, Any]) -> str:
     if config["method"] == "frozen":
         return f"frozen {config['features']}"
+    if config["method"] == "beyond.images":
+        return f"beyond.images, 1 + {config['rounds']} rounds of {config['epochs']} epochs"
     method = ("Oracle " if config["oracle"] else "") + ("MEMLX" if config.get("memlx") else config["method"].upper())
     return f"{method} ({config['ablation']})" if config.get("ablation") else method
 
@@ -18,7 +20,7 @@ def caption(result: dict[str, Any]) -> str:
     config, data = result["config"], result["data"]
     trained = result.get("trained", result)
     text = name(trained["config"])
-    if config["method"] != "frozen":
+    if trained["config"].get("steps"):
         text += f", {trained['config']['steps']:,} steps on {trained['data']['copy']}"
     if filters := trained["config"].get("filters"):
         text += f", {filters} filters"

@@ -38,6 +38,7 @@ class Run:
         self.folder, self.compute, self.shared = folder, compute, shared
         self.identity = json.loads(json.dumps({"format": FORMAT, **identity}, default=str))
         self.accept_new_code = False
+        self.patience = "It resumes if stopped."  # what to add when a run turns out to be long
         self.environments = [describe(compute)]  # more than one if the run moves between machines
         self.seconds: dict[str, float] = {}
         self.time_in_phases = 0.0  # a phase may run inside another, and must not count twice
@@ -138,7 +139,7 @@ class Run:
                     shown, hours = now, (now - began) / (done - first) * (total - done) / 3600
                     if not warned and now - began > 10 and hours > 1:
                         warned = True
-                        say(f"{phase} will take about {hours:.1f} hours. It resumes if stopped; --quick is shorter.")
+                        say(f"{phase} will take about {hours:.1f} hours. {self.patience}")
                 if save:
                     self.seconds[phase], saved_at = spent + now - began - (self.time_in_phases - other_phases), now
                     content = {key: getattr(value, "state_dict", lambda v=value: v)() for key, value in state.items()}
@@ -182,6 +183,8 @@ def open_run(args: Namespace, script: str, data: dict[str, Any], compute: Comput
     identity = {"config": settings(args), "data": data, "code": fingerprint(script)}
     run = Run(args.out or Path("runs", args.name), identity, compute)
     run.accept_new_code = args.accept_new_code
+    if not getattr(args, "quick", True):
+        run.patience += " --quick takes minutes."
     return run
 
 

@@ -5,6 +5,8 @@ from typing import Any
 
 from support import plots, published
 
+NAMES = {"meta-aug": "Meta-Aug", "pscl": "PSCL", "ss-mtl": "SS-MTL", "fscl": "FSCL"}
+
 
 def ablations(config: dict[str, Any]) -> list[str]:
     """The flags that make this run something else than the method that it is named after."""
@@ -20,7 +22,7 @@ def ablations(config: dict[str, Any]) -> list[str]:
 def caption(result: dict[str, Any]) -> str:
     """The method, with the budget and the data that its figures stand on."""
     config, data = result["config"], result["data"]
-    method = {"meta-aug": "Meta-Aug", "frozen": "frozen"}.get(config["method"], config["method"].upper())
+    method = NAMES.get(config["method"], config["method"])
     method = " ".join([method, *ablations(config)])
     texts = f"{sum(data['labelled']):,} labelled"
     if config["method"] not in ("frozen", "pscl", "fscl"):

@@ -9,6 +9,7 @@ import subprocess
 import sys
 import time
 import zipfile
+from argparse import Namespace
 from pathlib import Path
 
 import pytest
@@ -127,9 +128,10 @@ def test_a_non_finite_loss_stops_the_run(photos):
 def test_a_long_run_says_so_and_names_quick(monkeypatch, capsys):
     clock = iter(range(0, 1000, 6))
     monkeypatch.setattr(runs.time, "monotonic", lambda: next(clock))
-    with runs.Run(Path("run"), {}, meml.choose_compute("cpu", "fp32")) as run:
+    args = Namespace(out=Path("run"), quick=False, accept_new_code=False)
+    with runs.open_run(args, meml.__file__, {}, meml.choose_compute("cpu", "fp32")) as run:
         next(step for step in run.steps("meta-train", 6000) if step == 3)
-    assert "about 10.0 hours. It resumes if stopped; --quick" in capsys.readouterr().err
+    assert "about 10.0 hours. It resumes if stopped. --quick" in capsys.readouterr().err
 
 
 def test_a_failed_write_keeps_the_old_file():
