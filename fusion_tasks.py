@@ -317,14 +317,14 @@ def dataset_name(text: str) -> str:
     return text if text in GREY_SETS + COLOUR_SETS else str(Path(text).resolve())
 
 
-def add_flags(parser: flags.Parser, quick: str = "a fifth of the steps", *, embedding: bool = True) -> None:
+def add_flags(parser: flags.Parser, quick: str = "fewer steps", *, embedding: bool = True) -> None:
     add = parser.add_argument_group("data and tasks").add_argument
     add("--dataset", type=dataset_name, default="omniglot", help=f"{', '.join(GREY_SETS + COLOUR_SETS)}, or a folder")
     add("--grey", action="store_true", help="read a folder as 28x28 grey, like Omniglot (default: 84x84 colour)")
     add("--clusters", type=flags.at_least(2), help="k (paper: Omniglot 1100, Mini-ImageNet 256; else images / 20)")
     add("--quick", action="store_true", help=f"a reduced budget: {quick}")
     if embedding:
-        add("--embedding", choices=["acai", "deepcluster"], help="default: acai if grey, else deepcluster")
+        add("--embedding", choices=["acai", "deepcluster"], help="default: acai if grey; deepcluster on colour and glyphs")
         add("--embedding-steps", type=flags.at_least(0), help="default: 2000 for ACAI, 3000 for DeepCluster")
         add("--embedding-seed", type=flags.at_least(0), default=0, help="not --seed, so that seeds can share it")
 
@@ -337,9 +337,10 @@ def load_data(args: Namespace) -> Splits:
 
 
 def fill_embedding_flags(args: Namespace) -> None:
-    flags.fill(args, embedding="acai" if args.grey else "deepcluster")
-    steps = 2000 if args.embedding == "acai" else 3000
-    flags.fill(args, embedding_steps=steps // 5 if args.quick or args.dataset == "glyphs" else steps)
+    # ACAI needs hundreds of steps before it beats the pixels, which is too long for the built-in glyphs.
+    flags.fill(args, embedding="acai" if args.grey and args.dataset != "glyphs" else "deepcluster")
+    full, quick = (2000, 1000) if args.embedding == "acai" else (3000, 200)
+    flags.fill(args, embedding_steps=quick if args.quick or args.dataset == "glyphs" else full)
 
 
 def fill_cluster_flags(args: Namespace, train: Images) -> None:

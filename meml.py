@@ -370,7 +370,7 @@ def fill_training_flags(args: Namespace, train: Images) -> None:
         fusion_tasks.fill_cluster_flags(args, train)
     fill_filters(args)
     if args.quick or args.dataset == "glyphs":
-        flags.fill(args, steps=8000 if args.grey and args.dataset != "glyphs" else 2000, outer_lr=3e-4)
+        flags.fill(args, steps=6000 if args.grey and args.dataset != "glyphs" else 1500, outer_lr=3e-4)
     flags.fill(args, steps=60_000 if args.grey else 200_000, inner_lr=0.1 if args.grey else 0.01, outer_lr=1e-4)
 
 

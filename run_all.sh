@@ -32,8 +32,8 @@ demo() {
   mkdir -p runs
   local out images texts
   out=$(mktemp -d runs/demo-XXXX) # a new folder each time, so that the demo runs the code as it now is
-  images=(--dataset glyphs --ways 5 20 40 --test-draws 10 --no-finetune)
-  texts=(--docstrings --quick --train-size 250 --test-size 200)
+  images=(--dataset glyphs --ways 5 10 20 --test-draws 10)
+  texts=(--docstrings --quick --train-size 180 --test-size 150)
   "$python" baselines.py frozen "${images[@]}" --out "$out/images-untrained" >"$out/summary.txt"
   "$python" meml.py "${images[@]}" --out "$out/meml" >>"$out/summary.txt"
   echo >>"$out/summary.txt"

@@ -20,7 +20,7 @@ CHARACTERS = (
     "აბგდევზთკლმნჟრტუფქღყშჩცწჭხჯჰ"
     "ÆØÞßðħŁŒ§¶£¥€¢±÷"
 )
-FONTS = ("DejaVuSans.ttf", "DejaVuSans-Bold.ttf", "DejaVuSerif.ttf")
+FONTS = ("DejaVuSans.ttf", "DejaVuSerif.ttf")
 CANVAS = 64
 
 
@@ -39,7 +39,7 @@ def draw_glyphs(channels: int, size: int, per_class: int = 20) -> tuple[Tensor, 
             left, top, right, bottom = font.getbbox(character)
             corner = ((CANVAS - left - right) / 2, (CANVAS - top - bottom) / 2)
             ImageDraw.Draw(image).text(corner, character, 255, font)
-            quad = (corners + rng.uniform(-7, 7, 2) + rng.uniform(-6, 6, (4, 2))).flatten().tolist()  # shift and warp
+            quad = (corners + rng.uniform(-3, 3, 2) + rng.uniform(-5, 5, (4, 2))).flatten().tolist()  # shift and warp
             image = image.transform(image.size, Image.Transform.QUAD, quad, Image.Resampling.BILINEAR)
             images.append(to_pixels(image, channels, size))
     return torch.stack(images), torch.arange(len(CHARACTERS)).repeat_interleave(per_class)
