@@ -46,9 +46,10 @@ NO_BUFFER = ("lwf", "ewc", "si", "sgd", "joint")
 BUFFERS = (200, 500, 5120)
 
 # From Table 13, and from Buzzega et al. 2020 where it is silent. A triple is for the three sizes of buffer.
+# Deviation: MEML's outer rate and replay size on MNIST come from a few runs on the validation split.
 SETTINGS: dict[str, dict[str, dict[str, Any]]] = {
     "mnist": {
-        "meml": {"inner_lr": (0.03, 0.005, 0.02), "lr": (0.1, 0.3, 0.5), "replay": 128},
+        "meml": {"inner_lr": (0.03, 0.005, 0.02), "lr": (0.1, 0.1, 0.2), "replay": (10, 10, 128)},
         "memlx": {"inner_lr": (0.02, 0.01, 0.01), "lr": 0.3, "replay": 128},
         "er": {"lr": (0.01, 0.1, 0.1), "replay": 10},
         "derpp": {"lr": (0.03, 0.03, 0.1), "alpha": (0.2, 1, 0.2), "beta": (1, 0.5, 0.5), "replay": (128, 10, 64)},
