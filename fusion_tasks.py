@@ -324,7 +324,7 @@ def add_flags(parser: flags.Parser, quick: str = "fewer steps", *, embedding: bo
     add("--clusters", type=flags.at_least(2), help="k (paper: Omniglot 1100, Mini-ImageNet 256; else images / 20)")
     add("--quick", action="store_true", help=f"a reduced budget: {quick}")
     if embedding:
-        add("--embedding", choices=["acai", "deepcluster"], help="default: acai if grey; deepcluster on colour and glyphs")
+        add("--embedding", choices=["acai", "deepcluster"], help="default: acai if grey (not glyphs), else deepcluster")
         add("--embedding-steps", type=flags.at_least(0), help="default: 2000 for ACAI, 3000 for DeepCluster")
         add("--embedding-seed", type=flags.at_least(0), default=0, help="not --seed, so that seeds can share it")
 
