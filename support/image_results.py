@@ -38,7 +38,7 @@ def curves(result: dict[str, Any]) -> dict[str, dict[int, tuple[float, float | N
     config = result.get("trained", result)["config"]
     dataset = result["config"]["dataset"]
     paper = published.FUSION.get((config["dataset"], dataset, name(config)))
-    if paper and result["config"]["split"] == "test":
+    if paper and "finetune" in rows and result["config"]["split"] == "test":
         rows["paper, finetune"] = {n: (value, None) for n, value in zip(published.WAYS[dataset], paper, strict=True)}
     return rows
 
