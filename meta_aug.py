@@ -90,11 +90,8 @@ class Model(nn.Module):
 def class_means(features: Tensor, labels: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """The classes that occur (K,), the mean of each (K, D), and their sizes (K,)."""
     classes, rows, sizes = labels.unique(return_inverse=True, return_counts=True)
-    return (
-        classes,
-        (rows == torch.arange(len(classes), device=rows.device)[:, None]).to(features) @ features / sizes[:, None],
-        sizes,
-    )
+    members = (rows == torch.arange(len(classes), device=rows.device)[:, None]).to(features)  # (K, N)
+    return classes, members @ features / sizes[:, None], sizes
 
 
 def drift(model: Model, stored: Tensor, labels: Tensor) -> Tensor:

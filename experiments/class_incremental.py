@@ -172,11 +172,8 @@ def main(argv: list[str]) -> dict[str, Any]:
             torch.manual_seed(args.seed)
             model = compute.place(build_model(args.dataset, attention=args.method in ("meml", "memlx")))
             history = train(Learner(model, images, args), test, run)
-            curves: dict[str, dict[int, tuple[float, None]]] = {}
-            for scores in history:
-                for task, score in enumerate(scores):
-                    curves.setdefault(f"task {task + 1}", {})[len(scores)] = score, None
-            plots.accuracy_curves(run.folder / "accuracy.png", caption(run.identity), "tasks learnt", curves)
+            named = {len(scores): {f"task {i}": score for i, score in enumerate(scores, 1)} for scores in history}
+            plots.task_curves(run.folder / "accuracy.png", caption(run.identity), named)
             metrics = {"accuracy": round(float(np.mean(history[-1])), 2)}
             result = run.finish(metrics, {"model": model.state_dict()}, history=history)
     print(f"{caption(result)}\naccuracy {result['metrics']['accuracy']:.2f}")

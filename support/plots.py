@@ -40,6 +40,16 @@ def accuracy_curves(path: Path, title: str, x_label: str, curves: Mapping[str, M
         axes.legend(fontsize=8)
 
 
+def task_curves(path: Path, title: str, history: Mapping[int, Mapping[str, float]]) -> None:
+    """The accuracy of every task over time. `history[n]` has each task's accuracy after n tasks were learnt."""
+    curves: dict[str, dict[int, tuple[float, None]]] = {}
+    for learnt, accuracies in history.items():
+        for task, accuracy in accuracies.items():
+            curves.setdefault(task, {})[learnt] = accuracy, None
+    if curves:
+        accuracy_curves(path, title, "tasks learnt", curves)
+
+
 def cluster_sheet(path: Path, title: str, rows: Sequence[Tensor], weights: Sequence[Tensor] | None = None) -> None:
     """A row of images (K, C, H, W) for each cluster. With `weights`, a darker frame is a larger one in its row."""
     import matplotlib

@@ -45,9 +45,5 @@ def table(result: dict[str, Any]) -> str:
 
 
 def draw(result: dict[str, Any], folder: Path) -> None:
-    curves: dict[str, dict[int, tuple[float, None]]] = {}
-    for number, entry in enumerate(result["history"], 1):
-        for task, accuracy in entry["accuracy"].items():
-            curves.setdefault(task, {})[number] = accuracy, None
-    if curves:
-        plots.accuracy_curves(folder / "accuracy.png", caption(result), "tasks learnt", curves)
+    history = {number: entry["accuracy"] for number, entry in enumerate(result["history"], 1)}
+    plots.task_curves(folder / "accuracy.png", caption(result), history)

@@ -37,6 +37,17 @@ def command(*words):
     return subprocess.run([sys.executable, *words], capture_output=True, text=True, env=environment, check=False)
 
 
+def contents(folder):
+    return {path: path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()}
+
+
+class Trap:
+    """Makes the folder "sprung" if it is ever unpickled."""
+
+    def __reduce__(self):
+        return os.mkdir, ("sprung",)
+
+
 def write_classes(folder, classes, images=8, seed=0):
     """A folder for each class, whose images are one coarse pattern under noise."""
     rng = np.random.default_rng(seed)

@@ -18,7 +18,7 @@ from beyond.__main__ import main
 from beyond.models import read_model
 from support.messages import UserError
 from tests import tiny
-from tests.conftest import command, write_classes
+from tests.conftest import command, contents, write_classes
 
 TOPICS = list(tiny.TOPICS)
 
@@ -42,10 +42,6 @@ def photo_encoder(tmp_path_factory):
 def texts(tiny_encoder):
     beyond.learn(tiny.write_task("jan.csv", TOPICS[:3], 3, 30), "jan", encoder=tiny_encoder)
     return "jan"
-
-
-def contents(folder):
-    return {path: path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()}
 
 
 def blobs(sizes, spread, seed):

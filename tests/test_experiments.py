@@ -2,7 +2,6 @@
 
 import hashlib
 import io
-import os
 import pickle
 import tarfile
 from argparse import Namespace
@@ -21,7 +20,7 @@ from experiments import ablations, few_shot, sela
 from support import colour_sets
 from support.files import read_tensors
 from support.messages import UserError
-from tests.conftest import EXACT, write_classes
+from tests.conftest import EXACT, Trap, write_classes
 
 
 def load(name):
@@ -55,11 +54,6 @@ def test_mini_imagenet_is_read_from_its_pickles(publish):
     data = load("mini_imagenet")
     assert data.about["classes"] == [2, 2, 2] and data.about["copy"] == "Mini-ImageNet"
     assert np.array_equal(data.test.pixels.permute(0, 2, 3, 1), images)
-
-
-class Trap:
-    def __reduce__(self):
-        return os.mkdir, ("sprung",)
 
 
 def test_a_pickle_never_runs_code(publish):

@@ -24,7 +24,7 @@ from support import image_sets, runs
 from support.download import download
 from support.files import atomic, read_tensors
 from support.messages import UserError
-from tests.conftest import EXACT, ROOT, command, run_with_breaks, write_classes
+from tests.conftest import EXACT, ROOT, Trap, command, contents, run_with_breaks, write_classes
 
 
 def small(photos, *more):
@@ -33,10 +33,6 @@ def small(photos, *more):
 
 def oracle(photos, *more):
     return small(photos, "--oracle", "--steps", "3", "--no-finetune", "--out", "run", *more)
-
-
-def contents(folder):
-    return {path: path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()}
 
 
 def assert_same_run(first, second):
@@ -139,11 +135,6 @@ def test_a_failed_write_keeps_the_old_file():
     with pytest.raises(ZeroDivisionError), atomic(Path("file")) as file:
         file.write(b"new" * (1 // 0))
     assert contents(".") == {Path("file"): b"old"}
-
-
-class Trap:
-    def __reduce__(self):
-        return os.mkdir, ("sprung",)
 
 
 def test_loading_never_runs_code_and_names_damage(photos):
