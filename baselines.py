@@ -200,19 +200,19 @@ def text_baseline(name: str, argv: list[str]) -> dict[str, Any]:
 
 
 @torch.no_grad()
-def nearest_mean(encoder: Encoder, stream: Stream, run: Run) -> tuple[list[dict[str, Any]], None]:
-    sums = torch.zeros(len(stream.classes), encoder.size, device=run.compute.device)
-    encode_test = remembering(encoder)
+def nearest_mean(args: Namespace, encoder: Encoder, stream: Stream, run: Run) -> tuple[list[dict[str, Any]], None]:
+    sums = torch.zeros(len(stream.classes), encoder.size)
+    encode = remembering(encoder, None if args.tasks else args.cache_dir)  # a user's texts are never left in the cache
 
     def classify(texts: Sequence[str]) -> Tensor:
         # Nearest by cosine. By distance, a class with more labels has a shorter mean, and draws the others' texts.
-        scores = encode_test(texts) @ F.normalize(sums).T
+        scores = encode(texts) @ F.normalize(sums).T
         return scores.masked_fill(~sums.any(dim=1), -torch.inf)
 
     history = []
     for number, task in enumerate(stream.tasks):
-        labels = torch.tensor([label for _, label in task.labelled], dtype=torch.long, device=sums.device)
-        sums.index_add_(0, labels, encoder([text for text, _ in task.labelled]))
+        labels = torch.tensor([label for _, label in task.labelled], dtype=torch.long)
+        sums.index_add_(0, labels, encode([text for text, _ in task.labelled]))
         history.append(meta_aug.test_after(number, classify, stream, run, {}))
     return history, None
 
@@ -224,7 +224,7 @@ def frozen_texts(argv: list[str]) -> dict[str, Any]:
     args.method = "frozen"
     if args.tasks and not args.test:
         raise UserError("frozen keeps no model, so with --tasks it needs --test")
-    return meta_aug.experiment(args, __file__, nearest_mean)
+    return meta_aug.experiment(args, __file__, partial(nearest_mean, args))
 
 
 def main(argv: list[str]) -> dict[str, Any]:

@@ -98,9 +98,9 @@ def load_images(dataset: str, shape: tuple[int, int], data_dir: Path, cache: Pat
 
 
 def load_labelled_images(
-    dataset: str, split: str, size: int | None, data_dir: Path, cache: Path
+    dataset: str, split: str, size: int | None, test_size: int | None, data_dir: Path, cache: Path
 ) -> tuple[Images, Images, dict[str, Any]]:
-    """MNIST or CIFAR-10: at most `size` images to train on, those of `split` to score, and a record of both."""
+    """MNIST or CIFAR-10: at most `size` images to train on, `test_size` of `split` to score, and a record of both."""
     if dataset == "mnist":
         (pixels, folders), copy = read_mnist(data_dir, cache), "MNIST"
     else:
@@ -111,7 +111,7 @@ def load_labelled_images(
     train, scored = np.random.default_rng(0).permutation(np.flatnonzero(~in_test)), np.flatnonzero(in_test)
     if split == "validation":
         scored, train = np.split(train, [len(train) // 10])
-    train = train[:size]
+    train, scored = train[:size], np.sort(np.random.default_rng(0).permutation(scored)[:test_size])
     if any(len(np.unique(labels[rows])) != 10 for rows in (train, scored)):
         raise UserError(f"{data_dir / dataset} should have ten classes, to train on and to test on")
     about = {"copy": copy, "images": [len(train), len(scored)], "digest": digest(pixels, torch.from_numpy(labels))}

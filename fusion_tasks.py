@@ -356,21 +356,24 @@ def fill_cluster_count(args: Namespace, train: Images) -> None:
         raise UserError(f"{args.dataset} has {images} training images, fewer than the {args.clusters} clusters")
 
 
-def main(argv: list[str]) -> dict[str, Any]:
-    parser = flags.Parser("tasks", __doc__)
-    add_flags(parser)
-    args = parser.read(argv)
+def experiment(args: Namespace, script: str, learn: Callable = learn_embedding) -> dict[str, Any]:
     compute, data = choose_compute(args.device, args.precision), load_data(args)
     fill_cluster_flags(args, data.train)
     args.method = "tasks"
-    with open_run(args, __file__, data.about, compute) as run:
+    with open_run(args, script, data.about, compute) as run:
         if not (result := run.result):
-            clusters, report = find_clusters(data.train, args, compute)
+            clusters, report = find_clusters(data.train, args, compute, learn)
             sheet = sample_clusters(data.train.pixels, groups(clusters))
             plots.cluster_sheet(run.folder / "clusters.png", "A row for each of some clusters, taken at random", sheet)
             result = run.finish({key: report[key] for key in ("purity", "nmi") if key in report}, clusters=report)
     print(describe_clusters(result["clusters"]))
     return result
+
+
+def main(argv: list[str]) -> dict[str, Any]:
+    parser = flags.Parser("tasks", __doc__)
+    add_flags(parser)
+    return experiment(parser.read(argv), __file__)
 
 
 if __name__ == "__main__":

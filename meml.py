@@ -33,6 +33,7 @@ from support.messages import UserError, run_command, say
 from support.runs import Run, open_run, read_result
 
 Layer = Callable[[Tensor], Tensor]
+Draws = dict[str, list[float]]  # a metric's name, and its score on each draw of test classes
 
 # The model (Table 12)
 
@@ -299,11 +300,11 @@ def together(draws: range, model: Model) -> list[range]:
     return [draws[start : start + size] for start in range(0, len(draws), size)]
 
 
-def meta_test(model: Model, data: Splits, args: Namespace, run: Run) -> dict[str, Any]:
-    """The `metrics`, their 95% `intervals`, each draw's score (`draws`) and the fine-tuning `rates`."""
+def meta_test(model: Model, data: Splits, args: Namespace, run: Run) -> tuple[Draws, dict[int, float]]:
+    """Each draw's scores, and the fine-tuning rates."""
     ways, device = args.ways, run.compute.device
     rates: dict[int, float] = {}
-    draws: dict[str, list[float]] = {}
+    draws: Draws = {}
     if ways:
         pool = Pool(model, getattr(data, args.split), [args.seed, 1], device)
         outputs = max(len(pool.members), len(usable_classes(data.test)[0]))  # one for each class that could come
@@ -319,12 +320,7 @@ def meta_test(model: Model, data: Splits, args: Namespace, run: Run) -> dict[str
                 scores += torch.cat(columns, dim=1).tolist()
         names = [f"finetune@{n}" for n in rates] + [f"prototype@{n}" for n in ways]
         draws = dict(zip(names, np.round(scores, 2).T.tolist(), strict=True))
-    return {
-        "metrics": {name: round(float(np.mean(values)), 2) for name, values in draws.items()},
-        "intervals": {name: interval(values) for name, values in draws.items()},
-        "rates": rates,
-        "draws": draws,
-    }
+    return draws, rates
 
 
 # The experiment, which baselines.py shares
@@ -399,8 +395,14 @@ def fill_test_flags(args: Namespace, data: Splits, *, optional: bool) -> None:
         raise UserError(f"--ways {max(args.ways)}: {args.dataset} has only {len(usable)} {args.split} classes")
 
 
-def finish(model: Model, data: Splits, args: Namespace, run: Run, checkpoint: object, **details: Any) -> None:
-    details |= meta_test(model, data, args, run)
+def finish(
+    model: Model, data: Splits, args: Namespace, run: Run, checkpoint: object, more: Draws | None = None, **details: Any
+) -> None:
+    """Meta-test, and write the result. `more` are scores that the caller has already made."""
+    draws, rates = meta_test(model, data, args, run)
+    draws |= more or {}
+    details["metrics"] = {name: round(float(np.mean(values)), 2) for name, values in draws.items()}
+    details |= {"intervals": {name: interval(values) for name, values in draws.items()}, "rates": rates, "draws": draws}
     image_results.draw(run.identity | details, run.folder)
     run.finish(checkpoint=checkpoint, **details)
 

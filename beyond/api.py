@@ -132,7 +132,7 @@ def learn(
         raise UserError(f"{data} is past the limit of {MAX_CLASSES:,} classes, or of {MAX_EXAMPLES:,} examples at once")
 
     source = str(Path(load, "encoder")) if load else about.encoder
-    features, right = load_features(about.kind, about.encoder, source, exact(device, precision)), torch.zeros(0)
+    features, right = load_features(about.kind, source, exact(device, precision)), torch.zeros(0)
     if inputs:
         vectors = torch.cat([features(batch).cpu() for batch in batches(inputs, features.batch)])
         numbers = {name: number for number, name in enumerate(about.classes)}

@@ -8,7 +8,6 @@ import torch
 from torch import Tensor
 
 import meml
-from beyond import images
 from common import COLOUR, GREY, light_on_dark
 from support.device import Compute
 from support.encoder import Encoder, load_pretrained
@@ -20,19 +19,14 @@ from support.runs import read_result
 DEFAULTS = {"photos": "facebook/dinov2-small", "texts": "intfloat/e5-small-v2"}
 
 
-def prefix_of(encoder: str) -> str:
-    return "query: " if "e5-" in Path(encoder).name else ""  # the E5 models were trained with it
-
-
 class TextFeatures:
     batch = 512  # enough for texts of like length to be grouped
 
-    def __init__(self, name: str, source: str, compute: Compute) -> None:
+    def __init__(self, source: str, compute: Compute) -> None:
         self.encoder = Encoder(source, 128, compute)
-        self.prefix = prefix_of(name)
 
     def __call__(self, texts: Sequence[str]) -> Tensor:
-        return self.encoder([self.prefix + text for text in texts])
+        return self.encoder(texts)
 
     def save(self, folder: Path) -> None:
         self.encoder.save(folder)
@@ -64,6 +58,8 @@ class RunFeatures:
     batch = 64
 
     def __init__(self, folder: Path, compute: Compute) -> None:
+        from beyond import images  # not at the top: `python -m beyond.images` would then load that file twice
+
         builders: dict[str, Callable] = {"meml": meml.build_model, "beyond.images": images.build_model}
         if (folder / "network.json").exists():
             self.config = read_json(folder / "network.json")
@@ -72,7 +68,7 @@ class RunFeatures:
         else:
             config = read_result(folder, tuple(builders))["config"]
             model, _ = meml.load_model(folder, config["method"], builders[config["method"]])
-            self.config = {key: config.get(key) for key in ("method", "grey", "filters")}
+            self.config = {key: config.get(key) for key in ("method", "grey", "filters", "without", "meta_example")}
         self.network, self.device = compute.place(model).features.eval(), compute.device
 
     def __call__(self, paths: Sequence[Path]) -> Tensor:
@@ -90,11 +86,10 @@ class RunFeatures:
 Features = TextFeatures | PhotoFeatures | RunFeatures
 
 
-def load_features(kind: str, name: str, source: str, compute: Compute) -> Features:
-    """`name` is the encoder as the user first gave it, and `source` where it is now."""
+def load_features(kind: str, source: str, compute: Compute) -> Features:
     folder = Path(source)
     if (folder / "run.json").exists() or (folder / "network.json").exists():
         if kind == "texts":
             raise UserError(f"{folder} is a run folder. For a Meta-Aug run's encoder, give {folder / 'encoder'}")
         return RunFeatures(folder, compute)
-    return TextFeatures(name, source, compute) if kind == "texts" else PhotoFeatures(source, compute)
+    return TextFeatures(source, compute) if kind == "texts" else PhotoFeatures(source, compute)

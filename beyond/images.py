@@ -4,10 +4,12 @@
     python -m beyond.images --dataset my_scans/ --grey      # then: python -m beyond learn few/ --encoder RUN ...
 
 A small network first learns that two warps of an image belong together. Then, in rounds, it clusters its own features
-and learns to tell every warp of an image its cluster. From FUSION it keeps the unbalanced k-means clusters.
+and learns to tell every warp of an image its cluster. A character that is turned or mirrored counts as another
+character, which gives eight times the classes to learn from, and eight views to describe an image by.
 """
 
 from argparse import Namespace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -18,19 +20,36 @@ from torch import Tensor, nn
 
 import fusion_tasks
 import meml
-from common import jitter, random_crop
-from fusion_tasks import embed, kmeans
+from common import Images, crop_and_turn, groups, jitter, random_crop, resample
+from fusion_tasks import Tasks, embed, kmeans
 from support import flags, image_results
 from support.device import Layers, choose_compute, send
 from support.messages import run_command
 from support.runs import Run, open_run
 
-SIZE, BATCH, SCALE = 128, 256, 16  # features; images a step; the factor from a cosine to a logit
+SIZE, BATCH, SCALE = 128, 256, 16  # features a view; images a step; the factor from a cosine to a logit
+ZOOMS = (0.88, 1.08, 0.96, 1.04, 1.12, 0.92, 1.0, 0.9)  # each view has its own, so that their errors differ more
+INGREDIENTS = ("turns", "warps", "ward", "short-features")
 
 
-class OnSphere(nn.Module):
-    def forward(self, features: Tensor) -> Tensor:
-        return SCALE * F.normalize(features)
+def turn(images: Tensor, number: int) -> Tensor:
+    """One of the eight symmetries of a square. Number 0 changes nothing."""
+    return (images.flip(3) if number >= 4 else images).rot90(number % 4, (2, 3))
+
+
+class Views(nn.Module):
+    """An image's features: the network's answer to each turn of it, side by side."""
+
+    def __init__(self, network: nn.Module, turns: int, length: float) -> None:
+        super().__init__()
+        self.network, self.turns, self.length = network, turns, length
+
+    def forward(self, images: Tensor) -> Tensor:
+        views = []
+        for number, zoom in enumerate(ZOOMS[: self.turns]):
+            affine = np.repeat(zoom * np.eye(2, 3)[..., None], len(images), axis=2)
+            views.append(F.normalize(self.network(resample(turn(images, number), affine))))
+        return self.length * F.normalize(torch.cat(views, dim=1))
 
 
 def build_model(config: Namespace, classes: int) -> meml.Model:
@@ -39,88 +58,150 @@ def build_model(config: Namespace, classes: int) -> meml.Model:
         stride = 2 if i == 0 and not config.grey else 1
         layers += [nn.Conv2d(inputs, outputs, 3, stride, 1, bias=False), nn.MaxPool2d(2) if i < 3 else nn.Identity()]
         layers += [nn.BatchNorm2d(outputs), nn.ReLU(inplace=True)]
-    body = Layers(*layers, nn.AdaptiveAvgPool2d(3), nn.Flatten(), nn.Linear(9 * 128, SIZE), nn.BatchNorm1d(SIZE))
-    model = meml.Model(nn.Sequential(body, OnSphere()), nn.Sequential(nn.Linear(SIZE, classes)))
+    network = Layers(*layers, nn.AdaptiveAvgPool2d(3), nn.Flatten(), nn.Linear(9 * 128, SIZE), nn.BatchNorm1d(SIZE))
+    turns = 8 if config.grey and "turns" not in config.without else 1  # a mirrored photo shows the same thing
+    # Short features keep the softmax of `finetune` from saturating, so that a class is learnt from all of its images.
+    features = Views(network, turns, SCALE if "short-features" in config.without else 2)
+    model = meml.Model(features, nn.Sequential(nn.Linear(turns * SIZE, classes)))
+    if config.meta_example:
+        model.attention = nn.Sequential(nn.Linear(turns * SIZE, SIZE), nn.Tanh(), nn.Linear(SIZE, 1))
     return model.to(memory_format=torch.channels_last)
 
 
-def warp(images: Tensor, rng: Generator) -> Tensor:
-    """Grey images as another hand would write them: turned, stretched, shifted and bent. Photos: cropped, jittered."""
+def warp(images: Tensor, rng: Generator, *, gentle: bool) -> Tensor:
+    """Grey images as another hand would write them: tilted, stretched, shifted and bent. Photos: cropped, jittered."""
     count, channels, side, _ = images.shape
     if channels == 3:
         return jitter(random_crop(images, rng), rng)
     angle = rng.uniform(-0.3, 0.3, count)
-    turn = np.array([[np.cos(angle), -np.sin(angle)], [np.sin(angle), np.cos(angle)]]).transpose(2, 0, 1)
-    linear = turn @ (np.eye(2) + rng.uniform(-0.25, 0.25, (count, 2, 2)))
+    tilt = np.array([[np.cos(angle), -np.sin(angle)], [np.sin(angle), np.cos(angle)]]).transpose(2, 0, 1)
+    linear = tilt @ (np.eye(2) + rng.uniform(-0.25, 0.25, (count, 2, 2)))
     theta = np.concatenate([linear, rng.uniform(-0.2, 0.2, (count, 2, 1))], axis=2).astype(np.float32)
     bends = send(0.08 * rng.standard_normal((count, 2, 4, 4), np.float32), images.device)
     grid = F.affine_grid(send(theta, images.device), list(images.shape), align_corners=False)
     grid = grid + F.interpolate(bends, side, mode="bilinear", align_corners=True).permute(0, 2, 3, 1)
+    if gentle:  # strong warps find the clusters, but they also wipe out what tells similar characters apart
+        still = F.affine_grid(torch.eye(2, 3, device=images.device)[None], [1, 1, side, side], align_corners=False)
+        grid = torch.lerp(still, grid, send(rng.random((count, 1, 1, 1), np.float32), images.device))
     return F.grid_sample(images, grid, padding_mode="border", align_corners=False)
 
 
+def memlx_augmentation(images: Tensor, rng: Generator) -> Tensor:
+    """What `--without warps` has in their place. MEMLX's flips are left out, since they would undo the turns."""
+    return crop_and_turn(jitter(images, rng), rng)
+
+
 def contrastive_loss(first: Tensor, second: Tensor) -> Tensor:
-    """Each of 2N views must pick out the other view of its image, by cosine at a temperature of 0.1."""
-    views = F.normalize(torch.cat([first, second]))
-    scores = (views @ views.T / 0.1).fill_diagonal_(-torch.inf)
-    return F.cross_entropy(scores, torch.arange(len(views), device=views.device).roll(len(first)))
+    """Each of 2N warps must pick out the other warp of its image, by cosine at a temperature of 0.1."""
+    warps = F.normalize(torch.cat([first, second]))
+    scores = (warps @ warps.T / 0.1).fill_diagonal_(-torch.inf)
+    return F.cross_entropy(scores, torch.arange(len(warps), device=warps.device).roll(len(first)))
 
 
 def cluster_loss(features: Tensor, centres: Tensor, clusters: Tensor) -> Tensor:
-    return F.cross_entropy(features @ F.normalize(centres).T, clusters)
+    return F.cross_entropy(SCALE * F.normalize(features) @ F.normalize(centres).T, clusters)
 
 
-def train(model: meml.Model, pixels: Tensor, args: Namespace, run: Run) -> None:
-    """Round 0 is contrastive. Each later one starts with k-means, whose centres become the classifier's rows."""
-    centres, batch = model.head[0].get_parameter("weight"), min(BATCH, len(pixels))
-    optimiser = torch.optim.AdamW(model.parameters(), fused=True)
-    per_round = max(1, args.epochs * len(pixels) // batch)
+def ward(features: Tensor, count: int) -> Tensor:
+    """Merge neighbouring clusters, the cheapest merge first. For many small clusters this is purer than k-means."""
+    from scipy.sparse import eye
+    from sklearn.cluster import AgglomerativeClustering
+    from sklearn.neighbors import kneighbors_graph
+
+    points = features.cpu().numpy()
+    neighbours = kneighbors_graph(points, min(10, len(points) - 1)) + eye(len(points), k=1)  # and all in one piece
+    return torch.from_numpy(AgglomerativeClustering(count, connectivity=neighbours).fit_predict(points))
+
+
+def cluster(features: Tensor, args: Namespace) -> Tensor:
+    """The cluster of each image, from the main directions of its features. As in FUSION, their sizes are free."""
+    reduced = F.normalize(features @ torch.linalg.eigh(features.T @ features)[1][:, -SIZE:])
+    return kmeans(reduced, args.clusters, args.seed) if "ward" in args.without else ward(reduced, args.clusters)
+
+
+def train(views: Views, pixels: Tensor, args: Namespace, run: Run) -> None:
+    """Round 0 is contrastive. Each later one starts with new clusters, and a centre for each turn of each."""
+    centres = nn.Embedding(args.clusters * views.turns, SIZE, device=pixels.device)
+    optimiser = torch.optim.AdamW([*views.parameters(), centres.weight], weight_decay=0.05, fused=True)
+    per_round = -(-args.epochs * len(pixels) // BATCH)
     total, state = per_round * (1 + args.rounds), dict[str, Tensor]()
-    for step in run.steps("train", total, model=model, optimiser=optimiser, state=state):
-        rng = default_rng([args.seed, step])
+    for step in run.steps("train", total, views=views, centres=centres, optimiser=optimiser, state=state):
+        rng, contrastive = default_rng([args.seed, step]), step < per_round
         if step and step % per_round == 0:
-            features = embed(model.features, pixels)
-            state["clusters"] = kmeans(features, args.clusters, args.seed + step)
-            sums = torch.zeros_like(centres).index_add(0, state["clusters"].to(pixels.device), features)
-            centres.data.copy_(F.normalize(sums))
-            optimiser.state.pop(centres, None)
-        rows = rng.choice(len(pixels), batch, replace=False)
-        images = pixels[send(rows, pixels.device)] / 255
-        model.train()
-        if step < per_round:
-            loss = contrastive_loss(*model.features(warp(images.repeat(2, 1, 1, 1), rng)).chunk(2))
+            features = embed(views, pixels)
+            state["clusters"] = cluster(features, args)
+            sums = features.new_zeros(args.clusters, features.shape[1])
+            sums.index_add_(0, state["clusters"].to(pixels.device), features)
+            centres.weight.data.copy_(F.normalize(sums.view(-1, SIZE)))
+            optimiser.state.pop(centres.weight, None)
+        rows = rng.choice(len(pixels), min(len(pixels), BATCH // 2 if contrastive else BATCH), replace=False)
+        parts = (pixels[send(rows, pixels.device)] / 255).tensor_split(views.turns)
+        images = torch.cat([turn(part, number) for number, part in enumerate(parts)])
+        augment = memlx_augmentation if "warps" in args.without else partial(warp, gentle=step > 0.6 * total)
+        views.train()
+        if contrastive:
+            loss = contrastive_loss(*views.network(augment(images.repeat(2, 1, 1, 1), rng)).chunk(2))
         else:
-            clusters = send(state["clusters"].numpy()[rows], pixels.device)
-            loss = cluster_loss(model.features(warp(images, rng)), centres, clusters)
-        optimiser.param_groups[0]["lr"] = 2e-3 * (1 - step / total)
+            turns = np.repeat(np.arange(views.turns), [len(part) for part in parts])
+            targets = send(state["clusters"].numpy()[rows] * views.turns + turns, pixels.device)
+            loss = cluster_loss(views.network(augment(images, rng)), centres.weight, targets)
+        optimiser.param_groups[0]["lr"] = 3e-3 * min(1, 2 * (1 - step / total))
         optimiser.zero_grad()
         loss.backward()
         optimiser.step()
         run.log(loss)
 
 
+def train_attention(model: meml.Model, pixels: Tensor, args: Namespace, run: Run) -> None:
+    """For `--meta-example`: MEML's own meta-training of the attention and the head, on the finished features."""
+    features = embed(model.features, pixels)
+    members = groups(cluster(features, args).numpy())
+    sizes = fusion_tasks.task_sizes(np.array([len(rows) for rows in members]), whole=True)
+    settings = Namespace(steps=3 * args.clusters, inner_lr=1.0, outer_lr=1e-3, memlx=False, seed=args.seed)
+    on_features = meml.Model(nn.Identity(), model.head, model.attention)
+    meml.meta_train(on_features, Tasks(255 * features, members, sizes), meml.meml_loss, settings, run)
+
+
+def few_shot(model: meml.Model, images: Images, args: Namespace, device: torch.device) -> dict[str, list[float]]:
+    """The usual score of unsupervised meta-learning: `prototype` from 1 and 5 images, on 40 tasks for each draw."""
+    pool, scores = meml.Pool(model, images, [args.seed, 3], device), dict[str, list[float]]()
+    for draw in range(args.test_draws if len(pool.members) >= 20 and pool.size == 20 else 0):
+        learn, test = pool.draw(range(40 * draw, 40 * (draw + 1)), 20)
+        for shots in (1, 5):
+            accuracy = meml.prototype(model.attention, learn[:, :, :shots], test, [20]).mean().item()
+            scores.setdefault(f"{shots}-shot@20", []).append(round(accuracy, 2))
+    return scores
+
+
 def main(argv: list[str]) -> dict[str, Any]:
     parser = flags.Parser("beyond-images", __doc__)
-    parser.add_argument(
-        "--rounds", type=flags.at_least(0), help="of clustering, after the contrastive start (default: 12)"
-    )
-    parser.add_argument("--epochs", type=flags.at_least(1), help="a round (default: 4)")
-    fusion_tasks.add_flags(parser, quick="three rounds of two epochs, and five draws", embedding=False)
+    add = parser.add_argument
+    add("--rounds", type=flags.at_least(0), help="of clustering, after the contrastive one (default: 4)")
+    add("--epochs", type=flags.at_least(1), help="a round (default: 4)")
+    add("--without", choices=INGREDIENTS, nargs="+", default=[], metavar="NAME", help=", ".join(INGREDIENTS))
+    add("--meta-example", action="store_true", help="then learn MEML's attention, and pool each prototype with it")
+    fusion_tasks.add_flags(parser, quick="two rounds, two epochs a round, and five draws", embedding=False)
     meml.add_test_flags(parser)
     args = parser.read(argv)
     args.method = "beyond.images"
-    flags.fill(args, rounds=3 if args.quick else 12, epochs=2 if args.quick else 4)
-    if not args.rounds:
-        flags.refuse(args, ["clusters"], "with --rounds 0")
+    flags.fill(args, rounds=2 if args.quick else 4, epochs=2 if args.quick else 4)
     compute, data = choose_compute(args.device, args.precision), fusion_tasks.load_data(args)
+    if not args.rounds and not args.meta_example:
+        flags.refuse(args, ["clusters", *["without"] * ("ward" in args.without)], "when nothing is clustered")
+    if not args.grey and "turns" in args.without:
+        flags.refuse(args, ["without"], "on the turns of colour images, which have none")
     fusion_tasks.fill_cluster_count(args, data.train)
     meml.fill_test_flags(args, data, optional=True)
     with open_run(args, __file__, data.about, compute) as run:
         if not run.result:
             torch.manual_seed(args.seed)
-            model = compute.place(build_model(args, args.clusters))
-            train(model, data.train.pixels.to(compute.device), args, run)
-            meml.finish(model, data, args, run, {"classes": args.clusters, "model": model.state_dict()})
+            model, pixels = compute.place(build_model(args, args.clusters)), data.train.pixels.to(compute.device)
+            assert isinstance(model.features, Views)
+            train(model.features, pixels, args, run)
+            if args.meta_example:
+                train_attention(model, pixels, args, run)
+            more = few_shot(model, getattr(data, args.split), args, compute.device) if args.ways else {}
+            meml.finish(model, data, args, run, {"classes": args.clusters, "model": model.state_dict()}, more)
     assert run.result
     print(image_results.table(run.result))
     return run.result

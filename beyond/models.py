@@ -79,7 +79,7 @@ def load_predictor(folder: Path, compute: Compute) -> Predictor:
     if (folder / "run.json").exists():
         return meta_aug_predictor(folder, compute)
     about, tensors = read_model(folder)
-    features = load_features(about.kind, about.encoder, str(folder / "encoder"), compute)
+    features = load_features(about.kind, str(folder / "encoder"), compute)
     probabilities = classifier.probabilities(tensors)
     return Predictor(about, lambda inputs: probabilities(features(inputs).cpu()), features.batch)
 

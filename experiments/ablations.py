@@ -27,7 +27,7 @@ import baselines
 import fusion_tasks
 import meml
 from common import Images, crop_and_turn, flip, jitter
-from experiments.sela import train_sela
+from experiments.sela import choose_sela, learn_sela
 from fusion_tasks import Task, Tasks
 from support import flags
 from support.device import Compute, send
@@ -100,7 +100,7 @@ def reduced_tasks(train: Images, args: Namespace, compute: Compute, *, balanced:
 
 def methods() -> dict[str, meml.Method]:
     weighted, method = WeightedLoss(), partial(meml.Method, __file__)
-    sela_tasks = partial(fusion_tasks.make_tasks, learn=partial(fusion_tasks.learn_embedding, train=train_sela))
+    sela_tasks = partial(fusion_tasks.make_tasks, learn=learn_sela)
     return {
         "oml-single": method(baselines.build_oml, single_update_loss),
         "mean": method(partial(meml.build_model, attention=False)),
@@ -121,10 +121,9 @@ def main(argv: list[str]) -> dict[str, Any]:
     args = parser.read(argv)
     args.method, args.memlx = "oml" if "oml" in args.ablation else "meml", False
     if args.ablation.startswith("sela"):
-        flags.refuse(args, ["embedding"], "with sela")
         if args.oracle:
             raise UserError("--oracle uses no embedding, so sela would have no effect")
-        args.embedding = "sela"
+        choose_sela(args)
     return meml.experiment(args, variants[args.ablation])
 
 

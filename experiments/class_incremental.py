@@ -46,11 +46,11 @@ NO_BUFFER = ("lwf", "ewc", "si", "sgd", "joint")
 BUFFERS = (200, 500, 5120)
 
 # From Table 13, and from Buzzega et al. 2020 where it is silent. A triple is for the three sizes of buffer.
-# Deviation: MEML's outer rate and replay size on MNIST come from a few runs on the validation split.
+# Deviation: on MNIST, those of MEML and MEMLX are from search.py, as are the ones in TUNED.
 SETTINGS: dict[str, dict[str, dict[str, Any]]] = {
     "mnist": {
-        "meml": {"inner_lr": (0.03, 0.005, 0.02), "lr": (0.1, 0.1, 0.2), "replay": (10, 10, 128)},
-        "memlx": {"inner_lr": (0.02, 0.01, 0.01), "lr": 0.3, "replay": 128},
+        "meml": {"inner_lr": 0.001, "lr": (0.03, 0.3, 0.3), "batch": 16, "replay": 128},
+        "memlx": {"inner_lr": 0.003, "lr": 0.3, "batch": 16, "replay": 128},
         "er": {"lr": (0.01, 0.1, 0.1), "replay": 10},
         "derpp": {"lr": (0.03, 0.03, 0.1), "alpha": (0.2, 1, 0.2), "beta": (1, 0.5, 0.5), "replay": (128, 10, 64)},
         "mer": {"lr": (0.1, 0.1, 0.03), "beta": 1, "gamma": 1, "batches": 1, "batch": 1, "replay": 128},
@@ -78,6 +78,10 @@ SETTINGS: dict[str, dict[str, dict[str, Any]]] = {
         "sgd": {"lr": 0.1},
         "joint": {"lr": 0.1},
     },
+}
+TUNED: dict[str, dict[str, Any]] = {
+    "er": {"lr": (0.03, 0.3, 0.3), "batch": 16, "replay": (128, 128, 32)},
+    "derpp": {"lr": 0.03, "alpha": 1, "beta": 2, "batch": 16, "replay": (128, 128, 64)},
 }
 METHOD_FLAGS: dict[str, tuple[Callable[[str], float], str]] = {
     "lr": (flags.positive, "of SGD; for MEML, Table 13's meta-lr"),
@@ -120,10 +124,11 @@ def train(s: Learner, test: Images, run: Run) -> list[list[float]]:
         s.model.train()
         for step in run.steps(f"task {s.task + 1}", args.epochs * batches, **state):
             epoch, batch = divmod(step, batches)
-            if epoch not in shuffled:
-                shuffled = {epoch: default_rng([args.seed, s.task, epoch, 1]).permutation(rows)}
+            if epoch not in shuffled:  # even batches: a last one of a single image can undo a task
+                order = default_rng([args.seed, s.task, epoch, 1]).permutation(rows)
+                shuffled = {epoch: np.array_split(order, batches)}
             s.rng = default_rng([args.seed, s.task, step, 2])
-            run.log(update(s, shuffled[epoch][batch * args.batch : (batch + 1) * args.batch]))
+            run.log(update(s, shuffled[epoch][batch]))
         for _ in run.steps(f"end of task {s.task + 1}", 1, **state):
             s.rng = default_rng([args.seed, s.task, 0, 3])
             if after and (s.task < TASKS - 1 or args.method == "icarl"):
@@ -139,7 +144,10 @@ def fill_settings(args: Namespace) -> None:
         flags.fill(args, buffer=200)
     nearest = int(np.abs(np.log(np.array(BUFFERS) / (args.buffer or 1))).argmin())
     defaults = {"batch": 10, "epochs": 1} if args.dataset == "mnist" else {"batch": 32, "epochs": 50}
-    defaults |= {k: v[nearest] if isinstance(v, tuple) else v for k, v in SETTINGS[args.dataset][args.method].items()}
+    if args.dataset != "mnist" or args.method not in TUNED:
+        flags.refuse(args, ["tuned"], f"on {args.method} with {args.dataset}")
+    settings = TUNED[args.method] if args.tuned else SETTINGS[args.dataset][args.method]
+    defaults |= {key: value[nearest] if isinstance(value, tuple) else value for key, value in settings.items()}
     flags.refuse(args, [key for key in METHOD_FLAGS if key not in defaults], f"on {args.method}")
     flags.fill(args, **defaults)
 
@@ -148,7 +156,8 @@ def caption(result: dict[str, Any]) -> str:
     config, data = result["config"], result["data"]
     buffer = f", buffer {config['buffer']}" if config["buffer"] else ""
     budget = f"{config['epochs']} x {data['images'][0]:,} images of {data['copy']}"
-    return f"{config['method']}{buffer}, {budget}; {data['images'][1]:,} {config['split']} images"
+    method = config["method"] + ", tuned" * config["tuned"]
+    return f"{method}{buffer}, {budget}; {data['images'][1]:,} {config['split']} images"
 
 
 def main(argv: list[str]) -> dict[str, Any]:
@@ -159,14 +168,17 @@ def main(argv: list[str]) -> dict[str, Any]:
     add("--buffer", type=flags.at_least(CLASSES), help="examples stored (paper: 200, 500 and 5120; default: 200)")
     add("--split", choices=["test", "validation"], default="test", help="validation: a tenth of the training images")
     add("--train-size", type=flags.at_least(10 * CLASSES), help="use only this many training images")
+    add("--test-size", type=flags.at_least(10 * CLASSES), help="score only this many images")
     add = parser.add_argument_group("settings (defaults: SETTINGS in this file)").add_argument
+    add("--tuned", action="store_true", help="for ER and DER++ on MNIST: settings from the same search as MEML's")
     for key, (kind, text) in METHOD_FLAGS.items():
         add(f"--{key.replace('_', '-')}", type=kind, help=text)
     args = parser.read(argv)
     fill_settings(args)
     too_small_for_bf16 = args.dataset == "mnist" and args.precision == "auto"
     compute = choose_compute(args.device, "fp32" if too_small_for_bf16 else args.precision)
-    images, test, about = load_labelled_images(args.dataset, args.split, args.train_size, args.data_dir, args.cache_dir)
+    sizes = args.train_size, args.test_size
+    images, test, about = load_labelled_images(args.dataset, args.split, *sizes, args.data_dir, args.cache_dir)
     with open_run(args, __file__, about, compute) as run:
         if not (result := run.result):
             torch.manual_seed(args.seed)

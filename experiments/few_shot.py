@@ -33,24 +33,28 @@ QUERIES = 5  # images a class
 
 
 def build_model(args: Namespace) -> meml.Model:
-    """Four blocks of convolution, batch normalisation, pooling and ReLU: (1, 28, 28) to `filters` features."""
+    """Four blocks of convolution, pooling, batch normalisation and ReLU: (1, 28, 28) to `filters` features."""
     layers: list[nn.Module] = []
     for inputs in (1, args.filters, args.filters, args.filters):
         norm = nn.BatchNorm2d(args.filters, track_running_stats=False)
-        layers += [nn.Conv2d(inputs, args.filters, 3, padding=1, bias=False), norm, nn.MaxPool2d(2), nn.ReLU()]
-    model = meml.Model(Layers(*layers, nn.Flatten()), nn.Sequential(nn.Linear(args.filters, args.ways)))
+        layers += [nn.Conv2d(inputs, args.filters, 3, padding=1, bias=False), nn.MaxPool2d(2), norm, nn.ReLU()]
+    # Deviation: no last ReLU. It would give all features a large common mean, along which the inner steps overshoot.
+    model = meml.Model(Layers(*layers[:-1], nn.Flatten()), nn.Sequential(nn.Linear(args.filters, args.ways)))
+    for parameter in model.head.parameters():  # every task deals out its labels anew, so no output should be favoured
+        nn.init.zeros_(parameter)
     if args.method in ("meml", "memlx"):
         model.attention = nn.Sequential(nn.Linear(args.filters, args.filters), nn.Tanh(), nn.Linear(args.filters, 1))
-    return model
+    return model.to(memory_format=torch.channels_last)
 
 
 def adapt(module: nn.Module, x: Tensor, y: Tensor, ways: int, args: Namespace) -> Callable[[Tensor], Tensor]:
     """`module` after some SGD steps on (x, y), differentiable in training. Its first `ways` outputs are used."""
     weights: dict[str, Tensor] = dict(module.named_parameters())
+    rate = args.inner_lr * ways / args.ways  # the loss is a mean: this keeps each class's step as it is in training
     for _ in range(args.inner_steps):
         loss = F.cross_entropy(functional_call(module, weights, x)[:, :ways], y)
         grads = torch.autograd.grad(loss, list(weights.values()), create_graph=module.training)
-        weights = {name: w - args.inner_lr * grad for (name, w), grad in zip(weights.items(), grads, strict=True)}
+        weights = {name: w - rate * grad for (name, w), grad in zip(weights.items(), grads, strict=True)}
     return lambda x: functional_call(module, weights, x)[:, :ways]
 
 
@@ -91,7 +95,8 @@ def usable(members: list[np.ndarray], shots: int, ways: int, *, balanced: bool) 
 
 
 def meta_train(model: meml.Model, sample: Callable[[Generator], Task], args: Namespace, run: Run) -> None:
-    optimiser, device = adam(model.parameters(), args.outer_lr), run.compute.device
+    device = run.compute.device
+    optimiser = adam(model.parameters(), torch.tensor(args.outer_lr, device=device))  # a tensor, for CUDA graphs
 
     def update(*tensors: Tensor) -> Tensor:
         optimiser.zero_grad()
@@ -107,6 +112,8 @@ def meta_train(model: meml.Model, sample: Callable[[Generator], Task], args: Nam
     outer_step = update if args.method == "cactus-unbalanced" else graphed(update, device)  # its shapes never repeat
     for step in run.steps("meta-train", args.steps, model=model.train(), optimiser=optimiser):
         rng, tensors = default_rng([args.seed, step]), list[Tensor]()
+        # Deviation: the rate falls to 0 over the second half, which lets a short run settle.
+        optimiser.param_groups[0]["lr"].fill_(args.outer_lr * min(1, 2 * (1 - step / args.steps)))
         for _ in range(args.tasks):
             task = sample(rng)
             if args.method == "memlx":
@@ -140,17 +147,17 @@ def main(argv: list[str]) -> dict[str, Any]:
     add("method", choices=METHODS, metavar="METHOD", help=", ".join(METHODS))
     add("--ways", type=flags.at_least(2), default=20, help="classes a training task (paper: 20)")
     add("--shots", type=flags.at_least(1), default=5, help="support images a class in training (paper: 5; and 15)")
-    add("--steps", type=flags.at_least(1), help="outer steps (CACTUs: 30000)")
+    add("--steps", type=flags.at_least(0), help="outer steps (CACTUs: 30000); 0 is the untrained control")
     add("--tasks", type=flags.at_least(1), help="an outer step (CACTUs: 8)")
     add("--inner-steps", type=flags.at_least(1), default=5, help="in training and at test (CACTUs: 5)")
-    add("--inner-lr", type=flags.positive, default=0.05, help="CACTUs: 0.05")
-    add("--outer-lr", type=flags.positive, default=1e-3, help="of Adam (CACTUs: 1e-3)")
+    add("--inner-lr", type=flags.positive, default=0.5, help="CACTUs: 0.05; default: 0.5")
+    add("--outer-lr", type=flags.positive, default=5e-3, help="of Adam (CACTUs: 1e-3; default: 5e-3)")
     add("--filters", type=flags.at_least(1), default=32, help="of each block (CACTUs: 32)")
     add("--test-tasks", type=flags.at_least(1), help="of each kind (CACTUs: 1000)")
     add("--split", choices=["test", "validation"], default="test", help="use validation while you choose settings")
-    fusion_tasks.add_flags(parser, quick="500 steps of one task, and 100 test tasks")
+    fusion_tasks.add_flags(parser, quick="500 steps of one task, and 200 test tasks")
     args = parser.read(argv)
-    flags.fill(args, **{"steps": 500, "tasks": 1, "test_tasks": 100} if args.quick else {})
+    flags.fill(args, **{"steps": 500, "tasks": 1, "test_tasks": 200} if args.quick else {})
     flags.fill(args, steps=30_000, tasks=8, test_tasks=1000)
     args.grey = True
     compute, data = choose_compute(args.device, args.precision), fusion_tasks.load_data(args)

@@ -1,15 +1,21 @@
 """SeLa embeddings (Asano et al. 2020; appendix E of the FUSION paper): DeepCluster, with clusters of equal size.
 
-Used by `python -m experiments.ablations sela` and `sela-oml`.
+python -m experiments.sela --dataset mini_imagenet               # the clusters alone, as fusion_tasks.py shows them
+python -m experiments.ablations sela --dataset mini_imagenet     # MEML on them; also sela-oml
 """
 
 from argparse import Namespace
+from functools import partial
+from typing import Any
 
 import torch
 from numpy.random import Generator
 from torch import Tensor
 
+import fusion_tasks
 from fusion_tasks import DeepCluster, embed, train_deepcluster
+from support import flags
+from support.messages import run_command
 from support.runs import Run
 
 
@@ -29,3 +35,22 @@ def self_label(model: DeepCluster, pixels: Tensor, rng: Generator) -> Tensor:
 
 def train_sela(model: DeepCluster, pixels: Tensor, config: Namespace, run: Run) -> None:
     train_deepcluster(model, pixels, config, run, self_label)
+
+
+learn_sela = partial(fusion_tasks.learn_embedding, train=train_sela)
+
+
+def choose_sela(args: Namespace) -> None:
+    flags.refuse(args, ["embedding"], "with sela")
+    args.embedding = "sela"
+
+
+def main(argv: list[str]) -> dict[str, Any]:
+    parser = flags.Parser("sela", __doc__)
+    fusion_tasks.add_flags(parser)
+    choose_sela(args := parser.read(argv))
+    return fusion_tasks.experiment(args, __file__, learn_sela)
+
+
+if __name__ == "__main__":
+    run_command(main)

@@ -75,7 +75,7 @@ def send(values: np.ndarray, device: torch.device) -> Tensor:
     return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor
 
 
-def adam(parameters: Iterable[Tensor], lr: float) -> torch.optim.Adam:
+def adam(parameters: Iterable[Tensor], lr: float | Tensor) -> torch.optim.Adam:
     """Adam in one kernel, and fit to be part of a CUDA graph."""
     parameters = list(parameters)
     return torch.optim.Adam(parameters, lr, fused=True, capturable=parameters[0].is_cuda)

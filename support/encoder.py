@@ -1,5 +1,6 @@
 """Any Hugging Face text encoder as a function from texts to vectors, with next to no work spent on padding."""
 
+import sqlite3
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -48,6 +49,9 @@ class Encoder(nn.Module):
         limit = min(self.tokenizer.model_max_length, getattr(model.config, "max_position_embeddings", max_tokens))
         if max_tokens > limit > 0:
             raise UserError(f"{name} takes at most {limit} tokens: lower --max-tokens")
+        # The E5 models were trained with a prefix. It is noted in the config, which a saved copy takes along.
+        self.prefix = getattr(model.config, "text_prefix", "query: " if "e5-" in Path(name).name else "")
+        model.config.text_prefix = self.prefix
         self.model = model.to(compute.device)
         self.max_tokens, self.compute, self.size = max_tokens, compute, int(model.config.hidden_size)
 
@@ -61,7 +65,7 @@ class Encoder(nn.Module):
 
     def pieces(self, texts: Sequence[str]) -> Iterator[tuple[np.ndarray, Tensor]]:
         """Encode texts of like length together. Yields their places in `texts`, and their vectors."""
-        short = [text[: 40 * self.max_tokens] for text in texts]  # so that a whole book is not tokenised
+        short = [self.prefix + text[: 40 * self.max_tokens] for text in texts]  # so that a whole book is not tokenised
         tokens = self.tokenizer(short, truncation=True, max_length=self.max_tokens)["input_ids"]
         lengths = np.array([max(1, len(ids)) for ids in tokens])
         waiting, device = np.argsort(-lengths, kind="stable"), self.compute.device
@@ -87,13 +91,25 @@ class Encoder(nn.Module):
         return torch.cat(vectors)[send(order, self.compute.device)]
 
 
-def remembering(encode: Callable[[Sequence[str]], Tensor]) -> Callable[[Sequence[str]], Tensor]:
-    """For an encoder that never changes: a text that is tested again after every task is encoded once."""
-    vectors: dict[str, Tensor] = {}
+def remembering(encoder: Encoder, cache: Path | None) -> Callable[[Sequence[str]], Tensor]:
+    """For an encoder that never changes: each text is encoded once, and with a `cache` once for all runs."""
+    name = f"vectors-{digest(encoder.digest(), encoder.prefix, encoder.max_tokens, encoder.compute.bf16)}.sqlite"
+    if cache:
+        cache.mkdir(parents=True, exist_ok=True)
+    store = sqlite3.connect(cache / name if cache else ":memory:", timeout=600)
+    store.execute("CREATE TABLE IF NOT EXISTS vectors (text TEXT PRIMARY KEY, vector BLOB)")
 
+    def stored(text: str) -> tuple[bytes] | None:
+        return store.execute("SELECT vector FROM vectors WHERE text = ?", [text]).fetchone()
+
+    @torch.no_grad()
     def recall(texts: Sequence[str]) -> Tensor:
-        new = [text for text in texts if text not in vectors]
-        vectors.update(zip(new, encode(new), strict=True))
-        return torch.stack([vectors[text] for text in texts])
+        rows = {text: stored(text) for text in texts}
+        new = [text for text, row in rows.items() if row is None]
+        made = {text: vector.tobytes() for text, vector in zip(new, encoder(new).cpu().numpy(), strict=True)}
+        with store:
+            store.executemany("INSERT OR IGNORE INTO vectors VALUES (?, ?)", made.items())
+        joined = b"".join(row[0] if (row := rows[text]) else made[text] for text in texts)
+        return torch.tensor(np.frombuffer(joined, np.float32)).view(-1, encoder.size)
 
     return recall

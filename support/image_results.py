@@ -10,7 +10,8 @@ def name(config: dict[str, Any]) -> str:
     if config["method"] == "frozen":
         return f"frozen {config['features']}"
     if config["method"] == "beyond.images":
-        return f"beyond.images, 1 + {config['rounds']} rounds of {config['epochs']} epochs"
+        changes = "".join(f", without {name}" for name in config["without"]) + ", meta-example" * config["meta_example"]
+        return f"beyond.images, 1 + {config['rounds']} rounds of {config['epochs']} epochs{changes}"
     method = ("Oracle " if config["oracle"] else "") + ("MEMLX" if config.get("memlx") else config["method"].upper())
     return f"{method} ({config['ablation']})" if config.get("ablation") else method
 
@@ -37,7 +38,8 @@ def curves(result: dict[str, Any]) -> dict[str, dict[int, tuple[float, float | N
         rows.setdefault(kind, {})[int(ways)] = mean, result["intervals"][metric]
     config = result.get("trained", result)["config"]
     dataset = result["config"]["dataset"]
-    paper = published.FUSION.get((config["dataset"], dataset, name(config)))
+    run = f"{config['dataset']}-{name(config).lower().replace(' ', '-')}"
+    paper = published.FUSION.get(run if config["dataset"] == dataset else f"{run}-to-{dataset}")
     if paper and "finetune" in rows and result["config"]["split"] == "test":
         rows["paper, finetune"] = {n: (value, None) for n, value in zip(published.WAYS[dataset], paper, strict=True)}
     return rows

@@ -40,6 +40,17 @@ def accuracy_curves(path: Path, title: str, x_label: str, curves: Mapping[str, M
         axes.legend(fontsize=8)
 
 
+def scatter(path: Path, title: str, x_label: str, points: Mapping[str, tuple[float, float]]) -> None:
+    """Accuracy against something positive, on a logarithmic axis."""
+    with picture(path, title) as axes:
+        for name, point in points.items():
+            axes.plot(*point, "o")
+            axes.annotate(name, point, xytext=(5, 3), textcoords="offset points", fontsize=8)
+        axes.set(xlabel=x_label, ylabel="accuracy (%)", xscale="log")
+        axes.margins(0.12)
+        axes.grid(alpha=0.3, which="both")
+
+
 def task_curves(path: Path, title: str, history: Mapping[int, Mapping[str, float]]) -> None:
     """The accuracy of every task over time. `history[n]` has each task's accuracy after n tasks were learnt."""
     curves: dict[str, dict[int, tuple[float, None]]] = {}

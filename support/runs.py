@@ -188,13 +188,13 @@ def open_run(args: Namespace, script: str, data: dict[str, Any], compute: Comput
     return run
 
 
-def read_result(folder: Path, methods: tuple[str, ...]) -> dict[str, Any]:
-    """The result of a finished run of one of `methods`."""
+def read_result(folder: Path, methods: tuple[str, ...] = ()) -> dict[str, Any]:
+    """The result of a finished run, which must be of one of `methods` if any are given."""
     if not (folder / "result.json").exists():
         state = "unfinished: its command resumes it" if (folder / "run.json").exists() else "not a run folder"
         raise UserError(f"{folder} is {state}")
     result = read_record(folder / "result.json")
-    if (method := result["config"].get("method")) not in methods:
+    if methods and (method := result["config"].get("method")) not in methods:
         raise UserError(f"{folder} is a run of {method}, and this command needs one of {' or '.join(methods)}")
     return result
 

@@ -10,7 +10,7 @@ NAMES = {"meta-aug": "Meta-Aug", "pscl": "PSCL", "ss-mtl": "SS-MTL", "fscl": "FS
 
 def ablations(config: dict[str, Any]) -> list[str]:
     """The flags that make this run something else than the method that it is named after."""
-    switches = ("literal", "equal_steps", "no_augmentation", "no_prototype_labels")
+    switches = ("literal", "equal_steps", "no_augmentation", "no_prototype_labels", "augment")
     words = [f"--{key.replace('_', '-')}" for key in switches if config.get(key)]
     words += [f"--without {name}" for name in config.get("without", [])]
     strength = "none" if config.get("no_augmentation") else "strong"
@@ -26,7 +26,8 @@ def caption(result: dict[str, Any]) -> str:
     method = " ".join([method, *ablations(config)])
     texts = f"{sum(data['labelled']):,} labelled"
     if config["method"] not in ("frozen", "pscl", "fscl"):
-        texts += f" and {sum(data['unlabelled']):,} unlabelled"
+        read = sum(min(count, config.get("unlabelled", count)) for count in data["unlabelled"])
+        texts += f" and {read:,} unlabelled"
     text = f"{method}, {config['encoder']}, {config['max_tokens']} tokens; {texts} texts of {data['copy']}"
     text += "; no synonyms" * config.get("no_synonyms", False)
     return text + (f"; {sum(data['test']):,} {config['split']} texts" if data["test"] else "; not tested")
@@ -36,7 +37,7 @@ def table(result: dict[str, Any]) -> str:
     config, lines = result["config"], [caption(result)]
     if result["metrics"]:
         rows = [*result["history"][-1]["accuracy"].items(), ("accuracy", result["metrics"]["accuracy"])]
-        paper = published.META_AUG.get((config["method"], config["labels"]))
+        paper = published.META_AUG.get(config["method"] + f"-labels{config['labels']}" * bool(config["labels"]))
         if paper and config["order"] and config["split"] == "test" and not ablations(config):
             rows.append(("paper (BERT-base, full size)", paper[config["order"] - 1]))
         width = max(len(name) for name, _ in rows)

@@ -182,7 +182,7 @@ def run_meta_test(model, tmp_path, ways=(2, 5)):
     data = Splits(patterned(2), patterned(3), patterned(7), {})
     args = Namespace(ways=list(ways), split="test", seed=0, no_finetune=False, test_draws=2)
     with Run(tmp_path / "run", {}, CPU) as run:
-        return meml.meta_test(model, data, args, run)
+        return meml.meta_test(model, data, args, run)[0]
 
 
 def test_finetune_equals_one_image_at_a_time():
@@ -210,14 +210,14 @@ def test_constant_predictor_scores_exactly_100_over_n(n):
 
 def test_constant_features_score_100_over_n(tmp_path):
     blind = meml.Model(nn.Sequential(nn.Flatten(), nn.Threshold(2, 1), nn.AvgPool1d(98)), meml.build_head(8, 5))
-    metrics = run_meta_test(blind, tmp_path)["metrics"]
-    assert metrics == {"finetune@2": 50, "finetune@5": 20, "prototype@2": 50, "prototype@5": 20}
+    expected = {"finetune@2": 50, "finetune@5": 20, "prototype@2": 50, "prototype@5": 20}
+    assert run_meta_test(blind, tmp_path) == {metric: [score] * 2 for metric, score in expected.items()}
 
 
 def test_prototypes_of_separable_classes_are_always_right(tmp_path):
     result = run_meta_test(meml.Model(nn.Sequential(nn.Flatten()), nn.Sequential(nn.Linear(784, 5))), tmp_path)
-    assert result["metrics"]["prototype@5"] == 100
-    assert len(result["draws"]["finetune@5"]) == 2
+    assert result["prototype@5"] == [100, 100]
+    assert len(result["finetune@5"]) == 2
 
 
 def test_rates_come_from_the_validation_classes_alone(tmp_path):
@@ -227,7 +227,7 @@ def test_rates_come_from_the_validation_classes_alone(tmp_path):
         data = Splits(patterned(2), validation, patterned(7, 4), {})
         args = Namespace(ways=[2, 3, 7], split="test", seed=0, no_finetune=False, test_draws=1)
         with Run(tmp_path / name, {}, CPU) as run:
-            rates.append(meml.meta_test(model, data, args, run)["rates"])
+            rates.append(meml.meta_test(model, data, args, run)[1])
     assert rates[0] == rates[1]
     assert rates[0][7] == rates[0][3]
 
