@@ -158,8 +158,9 @@ def train_deepcluster(
             state["clusters"], members = relabel(model, pixels, rng), []
             optimiser.state.clear()  # the momentum was for the old labels
         members = members or groups(state["clusters"].numpy())
-        targets = rng.integers(len(members), size=128)  # every cluster equally often, or one would swallow the rest
-        rows = np.array([rng.choice(members[target]) for target in targets])
+        drawn = rng.integers(len(members), size=128)  # every cluster equally often, or one would swallow the rest
+        rows = np.array([rng.choice(members[cluster]) for cluster in drawn])
+        targets = state["clusters"].numpy()[rows]
         images = random_crop(pixels[send(rows, pixels.device)] / 255, rng)
         loss = F.cross_entropy(model.top(model.train()(images).relu()), send(targets, pixels.device))
         optimiser.zero_grad()

@@ -142,7 +142,7 @@ def rehearsal_loss(model: Model, images: Tensor, labels: Tensor, sizes: list[int
 
 
 @torch.no_grad()
-def hardest(model: nn.Module, candidates: Tensor, labels: Tensor) -> Tensor:
+def hardest(model: Layer, candidates: Tensor, labels: Tensor) -> Tensor:
     """Eq. 9: of several augmented copies (M, N, C, H, W) of one set of images, the copy with the highest loss."""
     losses = F.cross_entropy(model(candidates.flatten(0, 1)), labels.repeat(len(candidates)), reduction="none")
     return candidates[losses.view(len(candidates), -1).mean(dim=1).argmax(keepdim=True, dim=0)][0]

@@ -14,7 +14,7 @@ from beyond.features import DEFAULTS, load_features
 from beyond.models import About, Predictor, load_predictor, read_model, write_model
 from support.class_splits import PARTS
 from support.device import Compute, choose_compute
-from support.image_files import SUFFIXES, list_images
+from support.image_files import SUFFIXES, list_images, stream_images
 from support.messages import UserError, progress
 from support.text_files import Row, add_classes, plain, read_rows, read_texts
 
@@ -173,7 +173,7 @@ def predict(
     data, predictor = Path(data), load_predictor(Path(model), exact(device, precision))
     match(predictor.about, Path(model), data, text_columns, None)
     if predictor.about.kind == "photos":
-        return answers(predictor, list_images(data) if data.is_dir() else [data], min_confidence)
+        return answers(predictor, stream_images(data) if data.is_dir() else [data], min_confidence)
     if data.is_file():  # read it through once, so that a fault near its end is found before the first answer
         sum(1 for _ in read_rows(data, predictor.about.text_columns, None))
     return answers(predictor, read_rows(data, predictor.about.text_columns, None), min_confidence)
@@ -196,18 +196,16 @@ def test(
         raise UserError(f"{data} has no label to test on")
     inputs, labels = zip(*examples, strict=True)
     add_classes(list(predictor.about.classes), labels, data)  # refuses another spelling of a known class
-    confusion, gaps = Counter[tuple[str, str]](), [0.0] * 10
-    for label, (_, answer, confidence) in zip(labels, answers(predictor, inputs), strict=True):
-        assert confidence is not None
-        confusion[label, answer] += 1
-        gaps[min(9, int(10 * confidence))] += confidence - (answer == label)
+    _, given, confidences = zip(*answers(predictor, inputs), strict=True)
+    pairs = list(zip(labels, given, strict=True))
+    confusion = Counter(pairs)
     counts: dict[str, int] = dict(sorted(Counter(labels).items()))
     return Tested(
         accuracy=100 * sum(confusion[label, label] for label in counts) / len(labels),
         per_class={label: (100 * confusion[label, label] / count, count) for label, count in counts.items()},
         confusion=confusion,
         unknown=sorted(set(counts) - set(predictor.about.classes)),
-        calibration_error=100 * sum(map(abs, gaps)) / len(labels),
+        calibration_error=100 * classifier.calibration_error(confidences, [true == answer for true, answer in pairs]),
     )
 
 

@@ -7,8 +7,10 @@ another's examples. Texts are centred and partly whitened first, and the unlabel
 from collections.abc import Callable
 from typing import NamedTuple
 
+import numpy as np
 import torch
 import torch.nn.functional as F
+from numpy.typing import ArrayLike
 from torch import Tensor
 
 SHARPNESS = torch.logspace(0, 2.5, 51, dtype=torch.float64)  # the factors from a cosine to a logit that are tried
@@ -94,7 +96,7 @@ def learn(
         without = add(model, features[~out], labels[~out], matrix)
         scores = cosines(without, matrix, features[out] @ matrix)
         right.append(scores.argmax(dim=1) == labels[out])
-        doubt = 1 / (2 + int((folds >= 0).sum()))  # as in Platt scaling: a few right answers don't prove certainty
+        doubt = 0.2 / (2 + int((folds >= 0).sum()))  # after Platt scaling: a few right answers don't prove certainty
         each = [F.cross_entropy(s * scores, labels[out], reduction="sum", label_smoothing=doubt) for s in SHARPNESS]
         losses = losses + torch.stack(each)
     return add(model, features, labels, matrix)._replace(losses=losses), torch.cat(right)
@@ -109,3 +111,9 @@ def probabilities(model: Classifier) -> Callable[[Tensor], Tensor]:
     """A function from features (N, D) to the probability of each class (N, K)."""
     matrix, sharpness = whitening(model), SHARPNESS[model.losses.argmin()]
     return lambda features: (sharpness * cosines(model, matrix, F.normalize(features.double()) @ matrix)).softmax(dim=1)
+
+
+def calibration_error(confidence: ArrayLike, right: ArrayLike) -> float:
+    """The mean gap between confidence and accuracy, over ten bins of confidence."""
+    gaps, _ = np.histogram(confidence, 10, (0, 1), weights=np.subtract(confidence, right))
+    return float(np.abs(gaps).sum() / np.size(right))

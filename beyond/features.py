@@ -35,14 +35,16 @@ class TextFeatures:
 class PhotoFeatures:
     """A Hugging Face image model, fed by its own processor: a transformer's class token, or pooled feature maps."""
 
-    batch = 16
+    batch = 64
 
     def __init__(self, source: str, compute: Compute) -> None:
         model, self.processor = load_pretrained(source, "pixel_values")
         self.model, self.compute = model.to(compute.device), compute
 
     def __call__(self, paths: Sequence[Path]) -> Tensor:
-        pixels = self.processor([open_image(path, 256) for path in paths], return_tensors="pt")["pixel_values"]
+        photos = (open_image(path, 256) for path in paths)
+        small = [photo.reduce(factor) if (factor := min(photo.size) // 512) > 1 else photo for photo in photos]
+        pixels = self.processor(small, return_tensors="pt")["pixel_values"]
         with self.compute.autocast():
             states = self.model(pixel_values=pixels.to(self.compute.device)).last_hidden_state
         return (states[:, 0] if states.ndim == 3 else states.mean(dim=(2, 3))).float()

@@ -27,8 +27,9 @@ from support.device import Layers, choose_compute, send
 from support.messages import run_command
 from support.runs import Run, open_run
 
+# The settings were chosen on the validation classes.
 SIZE, BATCH, SCALE = 128, 256, 16  # features a view; images a step; the factor from a cosine to a logit
-ZOOMS = (0.88, 1.08, 0.96, 1.04, 1.12, 0.92, 1.0, 0.9)  # each view has its own, so that their errors differ more
+ZOOMS = (1.0, 1.08, 0.96, 1.04, 1.12, 0.92, 0.88, 0.9)  # each view has its own, so that their errors differ more
 INGREDIENTS = ("turns", "warps", "ward", "short-features")
 
 
@@ -108,9 +109,11 @@ def ward(features: Tensor, count: int) -> Tensor:
     from sklearn.cluster import AgglomerativeClustering
     from sklearn.neighbors import kneighbors_graph
 
-    points = features.cpu().numpy()
+    order = default_rng(0).permutation(len(features))  # the files' order gives their classes away: never link by it
+    points = features.cpu().numpy()[order]
     neighbours = kneighbors_graph(points, min(10, len(points) - 1)) + eye(len(points), k=1)  # and all in one piece
-    return torch.from_numpy(AgglomerativeClustering(count, connectivity=neighbours).fit_predict(points))
+    found = AgglomerativeClustering(count, connectivity=neighbours).fit_predict(points)
+    return torch.from_numpy(found[order.argsort()])
 
 
 def cluster(features: Tensor, args: Namespace) -> Tensor:
@@ -121,7 +124,7 @@ def cluster(features: Tensor, args: Namespace) -> Tensor:
 
 def train(views: Views, pixels: Tensor, args: Namespace, run: Run) -> None:
     """Round 0 is contrastive. Each later one starts with new clusters, and a centre for each turn of each."""
-    centres = nn.Embedding(args.clusters * views.turns, SIZE, device=pixels.device)
+    centres = nn.Embedding(args.clusters * views.turns, SIZE, device=pixels.device)  # row = cluster * turns + turn
     optimiser = torch.optim.AdamW([*views.parameters(), centres.weight], weight_decay=0.05, fused=True)
     per_round = -(-args.epochs * len(pixels) // BATCH)
     total, state = per_round * (1 + args.rounds), dict[str, Tensor]()
@@ -159,7 +162,8 @@ def train_attention(model: meml.Model, pixels: Tensor, args: Namespace, run: Run
     sizes = fusion_tasks.task_sizes(np.array([len(rows) for rows in members]), whole=True)
     settings = Namespace(steps=3 * args.clusters, inner_lr=1.0, outer_lr=1e-3, memlx=False, seed=args.seed)
     on_features = meml.Model(nn.Identity(), model.head, model.attention)
-    meml.meta_train(on_features, Tasks(255 * features, members, sizes), meml.meml_loss, settings, run)
+    tasks = Tasks(255 * features, members, sizes)  # it divides by 255, as it would pixels
+    meml.meta_train(on_features, tasks, meml.meml_loss, settings, run)
 
 
 def few_shot(model: meml.Model, images: Images, args: Namespace, device: torch.device) -> dict[str, list[float]]:
@@ -180,11 +184,11 @@ def main(argv: list[str]) -> dict[str, Any]:
     add("--epochs", type=flags.at_least(1), help="a round (default: 4)")
     add("--without", choices=INGREDIENTS, nargs="+", default=[], metavar="NAME", help=", ".join(INGREDIENTS))
     add("--meta-example", action="store_true", help="then learn MEML's attention, and pool each prototype with it")
-    fusion_tasks.add_flags(parser, quick="two rounds, two epochs a round, and five draws", embedding=False)
+    fusion_tasks.add_flags(parser, quick="one round, two epochs a round, and five draws", embedding=False)
     meml.add_test_flags(parser)
     args = parser.read(argv)
     args.method = "beyond.images"
-    flags.fill(args, rounds=2 if args.quick else 4, epochs=2 if args.quick else 4)
+    flags.fill(args, rounds=1 if args.quick else 4, epochs=2 if args.quick else 4)
     compute, data = choose_compute(args.device, args.precision), fusion_tasks.load_data(args)
     if not args.rounds and not args.meta_example:
         flags.refuse(args, ["clusters", *["without"] * ("ward" in args.without)], "when nothing is clustered")

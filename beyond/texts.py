@@ -1,4 +1,4 @@
-"""Our recipe for Meta-Aug's problem, on its data and with its scoring. It takes no gradient step and stores no text.
+"""Our recipe for Meta-Aug's problem, on its data and with its scoring. It takes no gradient step and keeps no text.
 
     python -m beyond.texts --order 1 --labels 5
 
@@ -27,6 +27,8 @@ from support.runs import Run
 from support.wordnet import require_wordnet
 
 INGREDIENTS = ("balance", "main-directions", "earlier-tasks", "task-means", "covariance")
+# The settings were chosen on training rows, and never on the test sets.
+DAMPING, THINNING, SHRINKAGE = 1.5, 1.2, 0.3  # of the whitening; of the small directions; of the covariance
 DIRECTIONS, ROUNDS, SHARPNESS = 96, 8, 40  # of a task's space; of spreading; the factor from a product to a logit
 UNLABELLED_WORTH, EARLIER_WORTH = 100, 10  # in labels: a class's unlabelled texts, and its mean in an earlier task
 CHUNK = 256  # texts between checkpoints
@@ -47,7 +49,7 @@ def main_directions(means: Tensor) -> Tensor:
     Topics differ in many directions alike, and are hardly changed. Star ratings end up close to a line.
     """
     left, sizes, right = torch.linalg.svd(means, full_matrices=False)
-    return left * sizes * (sizes / sizes[0].clamp(min=1e-12)) ** 1.2 @ right
+    return (left * sizes * (sizes / sizes[0].clamp(min=1e-12)) ** THINNING) @ right
 
 
 def spread(features: Tensor, labels: Tensor, earlier: Tensor, without: list[str]) -> Tensor:
@@ -57,7 +59,7 @@ def spread(features: Tensor, labels: Tensor, earlier: Tensor, without: list[str]
     """
     known, centred = F.one_hot(labels).double(), features - features.mean(dim=0)
     variances, axes = torch.linalg.eigh(centred.T @ centred / len(centred))
-    whitened = axes / (variances + 1.5 * variances.mean() + 1e-12).sqrt()  # partly: only the largest are damped
+    whitened = axes / (variances + DAMPING * variances.mean() + 1e-12).sqrt()  # partly: only the largest are damped
     shares = known
     for number in range(1 + ROUNDS if len(features) > len(labels) else 0):
         # A few labels are most reliable along the largest directions, so the first round is not whitened.
@@ -131,7 +133,7 @@ def learn(args: Namespace, encoder: Encoder, stream: Stream, run: Run) -> tuple[
         earlier = earlier_means({} if "earlier-tasks" in args.without else state, classes, encoder.size)
         shares = spread(features := torch.cat(parts), labels, earlier, args.without)
         add_task(state, features, shares, classes)
-        shrinkage = 1 if "covariance" in args.without else 0.3
+        shrinkage = 1 if "covariance" in args.without else SHRINKAGE
         probabilities = discriminant(state, shrinkage, task_means="task-means" not in args.without)
         right = meta_aug.against_truth(unlabelled, classes[shares[len(labels) :].argmax(dim=1)], stream)
         history.append(meta_aug.test_after(number, classify, stream, run, {"pseudo-labels": right}))

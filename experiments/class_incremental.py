@@ -117,7 +117,8 @@ def train(s: Learner, test: Images, run: Run) -> list[list[float]]:
     task_of = s.labels * TASKS // CLASSES
     history: list[list[float]] = []
     state = {"model": s.model, "buffer": s.buffer, "kept": s.kept, "history": history}
-    for s.task in [TASKS - 1] if args.method == "joint" else range(TASKS):
+    for task in [TASKS - 1] if args.method == "joint" else range(TASKS):
+        s.task = task
         own = np.flatnonzero(task_of <= s.task if args.method == "joint" else task_of == s.task)
         rows = np.concatenate([own, s.buffer.rows]) if args.method == "icarl" else own
         batches, shuffled = -(-len(rows) // args.batch), {}
@@ -129,7 +130,7 @@ def train(s: Learner, test: Images, run: Run) -> list[list[float]]:
                 shuffled = {epoch: np.array_split(order, batches)}
             s.rng = default_rng([args.seed, s.task, step, 2])
             run.log(update(s, shuffled[epoch][batch]))
-        for _ in run.steps(f"end of task {s.task + 1}", 1, **state):
+        for _ in run.steps(f"end of task {s.task + 1}", 1, **state):  # one step, so that a resumed run skips it
             s.rng = default_rng([args.seed, s.task, 0, 3])
             if after and (s.task < TASKS - 1 or args.method == "icarl"):
                 after(s, own)
@@ -156,7 +157,8 @@ def caption(result: dict[str, Any]) -> str:
     config, data = result["config"], result["data"]
     buffer = f", buffer {config['buffer']}" if config["buffer"] else ""
     budget = f"{config['epochs']} x {data['images'][0]:,} images of {data['copy']}"
-    method = config["method"] + ", tuned" * config["tuned"]
+    searched = config["tuned"] or (config["dataset"] == "mnist" and config["method"] in ("meml", "memlx"))
+    method = config["method"] + ", tuned" * searched
     return f"{method}{buffer}, {budget}; {data['images'][1]:,} {config['split']} images"
 
 

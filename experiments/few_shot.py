@@ -50,7 +50,8 @@ def build_model(args: Namespace) -> meml.Model:
 def adapt(module: nn.Module, x: Tensor, y: Tensor, ways: int, args: Namespace) -> Callable[[Tensor], Tensor]:
     """`module` after some SGD steps on (x, y), differentiable in training. Its first `ways` outputs are used."""
     weights: dict[str, Tensor] = dict(module.named_parameters())
-    rate = args.inner_lr * ways / args.ways  # the loss is a mean: this keeps each class's step as it is in training
+    # Deviation: the loss is a mean, so a test with fewer ways lowers the rate, to keep each class's step as it was.
+    rate = args.inner_lr * ways / args.ways
     for _ in range(args.inner_steps):
         loss = F.cross_entropy(functional_call(module, weights, x)[:, :ways], y)
         grads = torch.autograd.grad(loss, list(weights.values()), create_graph=module.training)
@@ -58,15 +59,20 @@ def adapt(module: nn.Module, x: Tensor, y: Tensor, ways: int, args: Namespace) -
     return lambda x: functional_call(module, weights, x)[:, :ways]
 
 
-def query_logits(model: meml.Model, task: Task, ways: int, args: Namespace) -> Tensor:
-    """MAML adapts everything. ANIL adapts the head, and MEML does so on one meta-example for each class."""
+def learner(model: meml.Model, task: Task, ways: int, args: Namespace) -> Callable[[Tensor], Tensor]:
+    """Images to logits, after the support is learnt. MAML adapts everything, and ANIL the head."""
     if args.method not in ("anil", "meml", "memlx"):
-        return adapt(model, task.support, task.support_labels, ways, args)(task.query)
+        return adapt(model, task.support, task.support_labels, ways, args)
     features, labels = model.features(task.support), task.support_labels
-    if model.attention is not None:
+    if model.attention is not None:  # Deviation: MEML takes as many steps as ANIL, on a meta-example for each class
         features = meml.meta_example(features.unflatten(0, (ways, -1)), model.attention)[:, 0]
         labels = labels.view(ways, -1)[:, 0]
-    return adapt(model.head, features, labels, ways, args)(model.features(task.query))
+    head = adapt(model.head, features, labels, ways, args)
+    return lambda images: head(model.features(images))
+
+
+def query_logits(model: meml.Model, task: Task, ways: int, args: Namespace) -> Tensor:
+    return learner(model, task, ways, args)(task.query)
 
 
 def draw(pixels: Tensor, members: list[np.ndarray], shots: np.ndarray, ways: int, rng: Generator) -> Task:
@@ -117,8 +123,9 @@ def meta_train(model: meml.Model, sample: Callable[[Generator], Task], args: Nam
         for _ in range(args.tasks):
             task = sample(rng)
             if args.method == "memlx":
-                support = meml.hardest(model, augmented_sets(task.support, rng), task.support_labels)
-                query = meml.hardest(model, augmented_sets(task.query, rng), task.query_labels)
+                judge = learner(model, task, args.ways, args)  # before it adapts, the head knows none of these labels
+                support = meml.hardest(judge, augmented_sets(task.support, rng), task.support_labels)
+                query = meml.hardest(judge, augmented_sets(task.query, rng), task.query_labels)
                 task = task._replace(support=support, query=query)
             tensors += task
         run.log(outer_step(*tensors))
@@ -150,6 +157,7 @@ def main(argv: list[str]) -> dict[str, Any]:
     add("--steps", type=flags.at_least(0), help="outer steps (CACTUs: 30000); 0 is the untrained control")
     add("--tasks", type=flags.at_least(1), help="an outer step (CACTUs: 8)")
     add("--inner-steps", type=flags.at_least(1), default=5, help="in training and at test (CACTUs: 5)")
+    # Deviation: both rates were chosen on the validation classes, for runs far shorter than CACTUs's.
     add("--inner-lr", type=flags.positive, default=0.5, help="CACTUs: 0.05; default: 0.5")
     add("--outer-lr", type=flags.positive, default=5e-3, help="of Adam (CACTUs: 1e-3; default: 5e-3)")
     add("--filters", type=flags.at_least(1), default=32, help="of each block (CACTUs: 32)")

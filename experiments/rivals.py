@@ -83,6 +83,8 @@ def project(gradient: Tensor, past: Tensor, margin: float) -> Tensor:
     agreement = (past @ gradient).double().cpu().numpy()
     if (agreement >= 0).all():
         return gradient
+    # Minimise v @ gram @ v / 2 + agreement @ v over v >= margin. With v = margin + extra and gram = root @ root.T,
+    # that is non-negative least squares.
     gram = (past @ past.T).double().cpu().numpy() + 1e-3 * np.eye(len(past))
     root = np.linalg.cholesky(gram)
     extra, _ = nnls(root.T, -np.linalg.solve(root, agreement + gram.sum(axis=1) * margin))
@@ -113,23 +115,22 @@ def hal(s: Learner, rows: ndarray) -> Tensor:
         loss = loss + s.args.alpha * F.mse_loss(s.at(now, anchors), s.at(after_a_step, anchors))
     s.descend(loss)
     mean = features[: len(rows)].detach().mean(dim=0)
-    s.kept["mean"] = mean.lerp(s.kept.get("mean", 0 * mean), s.args.beta)
+    s.kept["mean"] = s.args.beta * s.kept.get("mean", 0) + (1 - s.args.beta) * mean
     s.buffer.keep_latest(rows, s.task)
     return loss
 
 
 def hal_after(s: Learner, rows: ndarray) -> None:
-    """An anchor for each class: the input that a step on the buffer would forget most, near the task's features."""
+    """An anchor for each class: the input that a step of replay would forget most, near the task's features."""
     later = s.weights - s.args.lr * s.gradient(s.loss(s.replay()))
     labels, mean = send(np.unique(s.labels[rows]), later.device), s.kept.pop("mean")
     anchors = send(s.rng.random((len(labels), *s.pixels.shape[1:]), np.float32), later.device).requires_grad_()
     s.model.eval()
     for _ in range(100):
         features = s.model.features(anchors)
-        now, then = (
-            F.cross_entropy(x, labels, reduction="sum") for x in (s.model.head(features), s.at(later, anchors))
-        )
-        loss = now - then + s.args.gamma * (features - mean).square().sum()
+        loss_now = F.cross_entropy(s.model.head(features), labels, reduction="sum")
+        loss_later = F.cross_entropy(s.at(later, anchors), labels, reduction="sum")
+        loss = loss_now - loss_later + s.args.gamma * (features - mean).square().sum()
         anchors.data -= s.args.lr * torch.autograd.grad(loss, anchors)[0]
     s.kept["anchors"] = torch.cat([s.kept.get("anchors", anchors[:0]), anchors]).detach()
 

@@ -1,5 +1,7 @@
 """SeLa embeddings (Asano et al. 2020; appendix E of the FUSION paper): DeepCluster, with clusters of equal size.
 
+Only the embedding is trained on equal clusters. The tasks then come from k-means, as with any other embedding.
+
 python -m experiments.sela --dataset mini_imagenet               # the clusters alone, as fusion_tasks.py shows them
 python -m experiments.ablations sela --dataset mini_imagenet     # MEML on them; also sela-oml
 """

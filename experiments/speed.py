@@ -8,6 +8,9 @@
     command     start-up time and memory of the headline command
     episode     a Meta-Aug episode with the memory full, and evaluation
     bert        that episode's time and memory with BERT-base
+    predict     `beyond predict` on 1, 10,000 and 100,000 inputs, beside bare decoding and the network
+    large-data  the memory of a run on 60,000 generated images, as many as the original Mini-ImageNet has
+    mnist       whole commands of ER, DER++ and MEML on Sequential MNIST
     full-runs   both papers' headline commands, whole (only on CUDA)
 
 It needs a checkout, for the plain forms in tests/. Weights are random where their values make no difference.
@@ -36,6 +39,7 @@ import baselines
 import meml
 import meta_aug
 from common import Images, augmented_sets, groups
+from experiments import speed_commands
 from fusion_tasks import Tasks
 from support import flags, text_sets
 from support.device import Compute, adam, choose_compute, describe, peak_megabytes
@@ -249,6 +253,9 @@ PARTS = {
     "command": command,
     "episode": text_episode,
     "bert": bert,
+    "predict": speed_commands.predict,
+    "large-data": speed_commands.large_data,
+    "mnist": speed_commands.mnist,
     "full-runs": full_runs,
 }
 

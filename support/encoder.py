@@ -99,17 +99,16 @@ def remembering(encoder: Encoder, cache: Path | None) -> Callable[[Sequence[str]
     store = sqlite3.connect(cache / name if cache else ":memory:", timeout=600)
     store.execute("CREATE TABLE IF NOT EXISTS vectors (text TEXT PRIMARY KEY, vector BLOB)")
 
-    def stored(text: str) -> tuple[bytes] | None:
-        return store.execute("SELECT vector FROM vectors WHERE text = ?", [text]).fetchone()
+    vectors: dict[str, bytes] = {}
 
     @torch.no_grad()
     def recall(texts: Sequence[str]) -> Tensor:
-        rows = {text: stored(text) for text in texts}
-        new = [text for text, row in rows.items() if row is None]
-        made = {text: vector.tobytes() for text, vector in zip(new, encoder(new).cpu().numpy(), strict=True)}
+        for text in set(texts).difference(vectors):
+            vectors.update(store.execute("SELECT * FROM vectors WHERE text = ?", [text]))
+        new = [text for text in texts if text not in vectors]
+        vectors.update(zip(new, map(bytes, encoder(new).cpu().numpy()), strict=True))
         with store:
-            store.executemany("INSERT OR IGNORE INTO vectors VALUES (?, ?)", made.items())
-        joined = b"".join(row[0] if (row := rows[text]) else made[text] for text in texts)
-        return torch.tensor(np.frombuffer(joined, np.float32)).view(-1, encoder.size)
+            store.executemany("INSERT OR IGNORE INTO vectors VALUES (?, ?)", [(text, vectors[text]) for text in new])
+        return torch.tensor(np.frombuffer(b"".join(vectors[text] for text in texts), np.float32)).view(-1, encoder.size)
 
     return recall

@@ -1,8 +1,9 @@
 """The one reader of image files: whatever cameras, scanners and editors save becomes 8-bit RGB."""
 
+import itertools
 import os
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import IO
 
@@ -24,22 +25,26 @@ def is_hidden(name: str) -> bool:
     return name.startswith(".") or name in ("__MACOSX", "@eaDir")
 
 
-def list_images(folder: Path) -> list[Path]:
-    """Every image under `folder`, sorted."""
+def walk_images(folder: Path) -> Iterator[Path]:
+    """Every image under `folder`, sorted. Only the names in one folder are held at a time."""
+    for name, is_folder in sorted((entry.name, entry.is_dir()) for entry in os.scandir(folder)):
+        if is_folder and not is_hidden(name):
+            yield from walk_images(folder / name)
+        elif os.path.splitext(name)[1].lower() in SUFFIXES and not is_hidden(name):
+            yield folder / name
+
+
+def stream_images(folder: Path) -> Iterator[Path]:
+    """`walk_images`, after a check that there is one."""
     if not folder.is_dir():
         raise UserError(f"{folder} is not a folder")
-
-    def fail(error: OSError) -> None:
-        raise error
-
-    paths = []
-    for parent, folders, files in os.walk(folder, onerror=fail, followlinks=True):
-        folders[:] = [name for name in folders if not is_hidden(name)]
-        paths += [Path(parent, name) for name in files if not is_hidden(name)]
-    images = sorted((path for path in paths if path.suffix.lower() in SUFFIXES), key=lambda path: path.parts)
-    if not images:
+    if not (first := next(paths := walk_images(folder), None)):
         raise UserError(f"{folder} holds no images")
-    return images
+    return itertools.chain([first], paths)
+
+
+def list_images(folder: Path) -> list[Path]:
+    return list(stream_images(folder))
 
 
 def open_image(file: Path | IO[bytes], size: int) -> Image.Image:
@@ -51,16 +56,17 @@ def open_image(file: Path | IO[bytes], size: int) -> Image.Image:
             if stored.width * stored.height > MAX_PIXELS:
                 raise UserError(f"{name} is {stored.width} x {stored.height}, past the limit of {MAX_PIXELS:,} pixels")
             stored.draft(None, (2 * size, 2 * size))
-            image = ImageOps.exif_transpose(stored)
+            ImageOps.exif_transpose(stored, in_place=True)  # which also decodes it
     except (OSError, SyntaxError, ValueError, EOFError) as error:
         raise UserError(f"{name} cannot be read as an image: {first_line(error)}") from error
+    image: Image.Image = stored
     if image.mode[0] in "IF":  # 16 bits or floats, which `convert` would clip to white or round to black
         values = np.asarray(image)
         white = 65535 if image.mode[0] == "I" else max(1, values.max())
         image = Image.fromarray((values * (255 / white)).round().clip(0, 255).astype(np.uint8))
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-    return image.convert("RGB")
+    return image if image.mode == "RGB" else image.convert("RGB")
 
 
 def to_pixels(image: Image.Image, channels: int, size: int) -> Tensor:

@@ -41,6 +41,7 @@ class Run:
         self.patience = "It resumes if stopped."  # what to add when a run turns out to be long
         self.environments = [describe(compute)]  # more than one if the run moves between machines
         self.seconds: dict[str, float] = {}
+        self.megabytes: dict[str, int | None] = {}  # the peak at the end of each phase
         self.time_in_phases = 0.0  # a phase may run inside another, and must not count twice
         self.result: dict[str, Any] | None = None
         self.losses: list[Tensor] = []
@@ -145,6 +146,7 @@ class Run:
                     content = {key: getattr(value, "state_dict", lambda v=value: v)() for key, value in state.items()}
                     write_tensors(path, {"step": done, "seconds": self.seconds, "state": content})
         self.time_in_phases = other_phases + time.monotonic() - began
+        self.megabytes[phase] = peak_megabytes(self.compute.device)
 
     def log(self, loss: Tensor) -> None:
         """Hand over this step's loss, to be shown and checked."""
@@ -166,6 +168,7 @@ class Run:
         self.result = self.identity | {
             "environment": self.environments[-1] | {"peak_megabytes": peak_megabytes(self.compute.device)},
             "seconds": {phase: round(seconds, 1) for phase, seconds in self.seconds.items()},
+            "megabytes": self.megabytes,
             "metrics": metrics,
             **details,
         }
@@ -180,7 +183,8 @@ class Run:
 
 def open_run(args: Namespace, script: str, data: dict[str, Any], compute: Compute) -> Run:
     """The run folder of a command, whose file is `script`."""
-    identity = {"config": settings(args), "data": data, "code": fingerprint(script)}
+    identity: dict[str, Any] = {"config": settings(args), "data": data, "code": fingerprint(script)}
+    identity["typed"] = sorted(args.given & identity["config"].keys())  # the other settings are defaults
     run = Run(args.out or Path("runs", args.name), identity, compute)
     run.accept_new_code = args.accept_new_code
     if not getattr(args, "quick", True):

@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 import torch
 import torch.nn.functional as F
+from numpy.random import default_rng
 
 import beyond
 import meml
@@ -16,6 +17,7 @@ import meta_aug
 from beyond import classifier
 from beyond.__main__ import main
 from beyond.models import read_model
+from experiments import own_files
 from support.messages import UserError
 from tests import tiny
 from tests.conftest import command, contents, write_classes
@@ -25,17 +27,7 @@ TOPICS = list(tiny.TOPICS)
 
 @pytest.fixture(scope="session")
 def photo_encoder(tmp_path_factory):
-    import transformers
-
-    folder, size = tmp_path_factory.mktemp("vit"), {"height": 16, "width": 16}
-    torch.manual_seed(0)
-    config = transformers.Dinov2Config(
-        hidden_size=32, num_hidden_layers=1, num_attention_heads=2, image_size=16, patch_size=8
-    )
-    config.initializer_range = 0.3
-    transformers.Dinov2Model(config).save_pretrained(folder)
-    transformers.BitImageProcessor(size={"shortest_edge": 16}, crop_size=size).save_pretrained(folder)
-    return str(folder)
+    return tiny.build_photo_encoder(tmp_path_factory.mktemp("vit"))
 
 
 @pytest.fixture
@@ -198,3 +190,14 @@ def test_bad_input_is_named_and_nothing_is_written(texts, photo_encoder, capsys,
     with pytest.raises(UserError, match=cause):
         main(words.replace("ENCODER", photo_encoder).split())
     assert contents(".") == before and not capsys.readouterr().out
+
+
+def test_calibration_error_on_a_worked_example():
+    assert classifier.calibration_error([0.95, 0.95, 0.25, 1], [True, False, False, True]) == pytest.approx(1.15 / 4)
+
+
+def test_the_measured_streams_beat_their_control():
+    (x, y), (test, truth) = blobs([200] * 14, 2, 1), blobs([30] * 14, 2, 2)
+    months = own_files.month_stream((x.float(), y.numpy()), (test.float(), truth.numpy()), default_rng(0))
+    assert months["accuracy, all classes"] > months["frozen, all classes"] > 0.3
+    assert own_files.photo_stream((test, truth.numpy()), default_rng(0))["accuracy"] > 0.5

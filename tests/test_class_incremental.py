@@ -15,7 +15,7 @@ from scipy.optimize import minimize
 
 import meml
 from common import Images
-from experiments import class_incremental, rivals
+from experiments import class_incremental, rivals, search
 from experiments.learner import Buffer, Learner, build_model
 from support import image_sets
 from support.files import read_tensors
@@ -247,3 +247,18 @@ def test_the_command_on_real_mnist():
     process = command("-m", "experiments.class_incremental", "er", "--buffer", "500", "--data-dir", DATA_DIR, *EXACT)
     assert "60,000 images of MNIST; 10,000 test images" in process.stdout
     assert float(process.stdout.splitlines()[1].split()[1]) > 80
+
+
+def test_the_search_finds_the_best_rate(monkeypatch, capsys):
+    def accuracy(argv):
+        flags = dict(word.split("=") for word in argv[1:])
+        return 95 - 3 * np.log(float(flags["--lr"]) / 0.1) ** 2
+
+    monkeypatch.setattr(search, "accuracy", accuracy)
+    search.main(["er", "--trials", "15"])
+    assert all("--lr=0.1" in line for line in capsys.readouterr().out.splitlines()[-3:])
+
+
+def test_the_search_scores_validation_images_and_survives_a_divergence(mnist):
+    assert search.accuracy(["er", "--lr=0.1", *mnist]) > 50
+    assert search.accuracy(["derpp", "--lr=1e9", *mnist]) == 0

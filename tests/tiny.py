@@ -1,4 +1,4 @@
-"""A tiny text encoder and small text tasks, which the tests build for themselves."""
+"""Tiny encoders and small text tasks, which the tests build for themselves."""
 
 import csv
 import random
@@ -23,6 +23,20 @@ def build_encoder(folder):
     sizes = {"hidden_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 32}
     transformers.BertModel(transformers.BertConfig(vocab_size=len(words), **sizes)).save_pretrained(folder)
     transformers.BertTokenizer(vocab={word: i for i, word in enumerate(words)}).save_pretrained(folder)
+    return str(folder)
+
+
+def build_photo_encoder(folder):
+    import transformers
+
+    size = {"height": 16, "width": 16}
+    torch.manual_seed(0)
+    config = transformers.Dinov2Config(
+        hidden_size=32, num_hidden_layers=1, num_attention_heads=2, image_size=16, patch_size=8
+    )
+    config.initializer_range = 0.3
+    transformers.Dinov2Model(config).save_pretrained(folder)
+    transformers.BitImageProcessor(size={"shortest_edge": 16}, crop_size=size).save_pretrained(folder)
     return str(folder)
 
 

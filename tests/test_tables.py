@@ -1,0 +1,222 @@
+"""The list of runs, run_all.sh, the report and the paired comparison."""
+
+import os
+import shlex
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from scipy.stats import ttest_rel
+
+from experiments import claims, compare, grid, jobs, report
+from experiments.records import Records
+from experiments.tables import tables
+from support.files import read_json, write_json
+from support.messages import UserError
+from tests.conftest import ROOT, contents
+from tests.test_class_incremental import mnist  # noqa: F401
+
+
+def listed(capsys, *argv):
+    jobs.main(["list", *argv])
+    return capsys.readouterr().out.splitlines()
+
+
+def write_record(name, budget, seed, accuracy, **config):
+    """What a class-incremental run of the list would leave."""
+    options = {key: values[0] if values else True for key, values in grid.options(name, budget).items()}
+    record = {
+        "format": 1,
+        "config": {key: int(value) if str(value).isdigit() else value for key, value in options.items()},
+        "data": {"copy": "MNIST", "digest": "0"},
+        "code": jobs.code_of("experiments/class_incremental.py"),
+        "environment": {"device": "cuda", "processor": "Card_1", "precision": "fp32", "instructions": "", "threads": 1},
+        "seconds": {"task 1": 1},
+        "metrics": {"accuracy": accuracy},
+    }
+    record["config"] |= {"method": name.split("-")[1], "seed": seed, **config}
+    folder = Path("runs/tables", grid.folder(name, budget, seed))
+    write_json(folder / "result.json", record)
+    return str(folder)
+
+
+def test_the_list_covers_both_papers_and_has_no_idle_run():
+    every = tables("paper")
+    wanted = [f"meta-aug-{n}" for n in (2, 3, 4, 5, "figure-2", "figure-3")] + ["fusion-4-mnist", "fusion-4-cifar10"]
+    wanted += [f"fusion-{n}" for n in (1, 2, 3, 5, 6, 7, 9, 10, 11)]
+    assert set(every) >= {*wanted, *(f"fusion-figure-{n}" for n in (3, 4, 5, 6, 7, 9, 10))}
+    used = {run for budget in grid.BUDGETS for table in tables(budget).values() for run in table.runs()}
+    assert used | {grid.RUNS[run].needs for run in used} - {None} == set(grid.RUNS)
+    assert set(tables("smoke")) == set(every) == {*tables("cpu"), "fusion-4-cifar10"}
+
+
+@pytest.mark.parametrize("budget", grid.BUDGETS)
+def test_no_run_is_listed_twice_and_each_follows_what_it_needs(capsys, budget):
+    lines = [shlex.split(line) for line in listed(capsys, "--budget", budget, "--seeds", "2")]
+    folders = [words[-1] for words in lines]
+    assert len(set(folders)) == len(lines)
+    for number, words in enumerate(lines):
+        name = Path(words[-1]).name.rpartition("-")[0]
+        if needs := grid.RUNS[name].needs:
+            own = (
+                words[words.index("--load") + 1]
+                if "--load" in words
+                else f"runs/tables/{grid.folder(needs, budget, 0)}"
+            )
+            assert folders.index(own) < number
+    if budget == "paper":
+        assert len({tuple(words[:-1]) for words in lines}) == len(lines)
+
+
+@pytest.mark.parametrize("budget", grid.BUDGETS)
+def test_every_claim_names_cells_that_exist(budget):
+    offered = tables(budget)
+    for claim in (claim for listed in claims.CLAIMS.values() for claim in listed):
+        if claim.table in offered or budget != "cpu":
+            first, second, *controls = claim.cells(offered[claim.table])
+            assert first.runs != second.runs and len(controls) == len(claim.controls)
+
+
+def test_line_numbers_stay_when_runs_finish(capsys):
+    before = listed(capsys, "fusion-figure-3")
+    write_record("mnist-er-500", "paper", 0, 80)
+    assert listed(capsys, "fusion-figure-3") == before
+    jobs.main(["plan", "--budget", "cpu", "fusion-figure-3"])
+    out, err = capsys.readouterr()
+    assert "20 of 21 runs" in err
+    (skipped,) = set(range(1, 22)) - set(map(int, out.splitlines()[1].split()))
+    assert before[skipped - 1].endswith("paper/mnist-er-500-0")
+
+
+def test_without_a_gpu_the_bare_command_names_the_other_budgets(monkeypatch):
+    monkeypatch.setattr(jobs.torch.cuda, "device_count", lambda: 0)
+    with pytest.raises(UserError, match=r"no GPU.*--budget cpu.*--budget smoke"):
+        jobs.main(["plan"])
+
+
+def test_a_run_of_older_code_is_not_skipped_in_silence():
+    path = Path(write_record("mnist-er-500", "paper", 0, 80), "result.json")
+    record = read_json(path)
+    write_json(path, record | {"code": record["code"] | {"meml.py": "older"}})
+    with pytest.raises(UserError, match=r"mnist-er-500-0 was made by other code \(meml.py"):
+        jobs.main(["plan", "--budget", "cpu", "fusion-figure-3"])
+    jobs.main(["plan", "--budget", "cpu", "fusion-figure-3", "--accept-new-code"])
+
+
+def test_a_cell_has_ours_beside_the_papers_and_a_dash_for_a_missing_run():
+    for seed, accuracy in enumerate((80, 82, 84)):
+        write_record("mnist-er-500", "paper", seed, accuracy)
+    write_record("mnist-er-200", "smoke", 0, 33.3)
+    jobs.main(["report"])
+    page = Path("runs/tables/results.md").read_text()
+    assert "| ER |  | - [78.23] | 82.0 ±2.0 (3) [88.67] | - [94.52] |" in page
+    assert "33.3 (1)" not in page and "Data: MNIST. Hardware: Card_1, fp32." in page
+    assert Path("runs/tables/figures/fusion-figure-3-paper.png").exists()
+    jobs.main(["report", "--to", "page.tex", "fusion-4-mnist"])
+    assert r"82.0 $\pm$2.0 (3) {[}88.67{]}" in Path("page.tex").read_text()
+    assert r"Card\_1" in Path("page.tex").read_text()
+    jobs.main(["report", "--budget", "smoke"])
+    assert "never quote" in Path("runs/tables/smoke-results.md").read_text()
+
+
+@pytest.mark.parametrize("config", [{"buffer": 200}, {"seed": 1}, {"method": "derpp"}, {"epochs": 9}])
+def test_a_record_under_another_runs_name_is_refused(config):
+    folder = write_record("mnist-er-500", "paper", 0, 80)
+    record = read_json(Path(folder, "result.json"))
+    write_json(Path(folder, "result.json"), record | {"config": record["config"] | config, "typed": [*config]})
+    with pytest.raises(UserError, match="mnist-er-500-0"):
+        Records(Path("runs/tables"), "paper")
+
+
+def test_the_paired_interval_is_scipys():
+    first, second = [61, 70, 82, 55], [60, 67, 80, 55.5]
+    gap = compare.paired(dict(enumerate([*first, 99])), dict(enumerate(second)))
+    assert (gap.mean - gap.interval, gap.mean + gap.interval) == pytest.approx(
+        ttest_rel(first, second).confidence_interval()
+    )
+
+
+@pytest.mark.parametrize(
+    ("ours", "rival", "control", "expected"),
+    [
+        ((62, 72, 82.5), (60, 70, 80), (20, 20, 20), "**held**"),
+        ((60, 70, 80), (62, 72, 82.5), (20, 20, 20), "**reversed**"),
+        ((62, 69, 82), (60, 70, 80), (20, 20, 20), "no clear difference"),
+        ((62, 72), (60, 70), (20, 20), "untested: fewer than 3 seeds"),
+        ((22, 22, 22.1), (20, 20, 20), (21, 21, 21), "untested: not both beat the control"),
+        ((62, 72, 82.5), (60, 70, 80), (20,), "untested: the control has fewer than 3 of these seeds"),
+    ],
+)
+def test_a_verdict_needs_three_seeds_that_beat_the_control(capsys, ours, rival, control, expected):
+    sides = {"mnist-meml-200": ours, "mnist-er-200": rival, "mnist-sgd": control}
+    a, b, c = ([write_record(name, "paper", *pair) for pair in enumerate(scores)] for name, scores in sides.items())
+    jobs.main(["report", "--to", "results.md", "fusion-4-mnist"])
+    (line,) = (
+        x for x in Path("claims.md").read_text().splitlines() if "MEML beats ER on Sequential MNIST, buffer 200" in x
+    )
+    assert line.endswith(f"| {expected} |")
+    compare.main([*a, "--against", *b, "--control", *c])
+    assert (
+        capsys.readouterr()
+        .out.strip()
+        .endswith({"**held**": "better", "**reversed**": "worse"}.get(expected, expected))
+    )
+
+
+def test_runs_that_do_not_pair_are_refused():
+    ours = [write_record("mnist-meml-200", "paper", 0, 80), write_record("mnist-meml-200", "paper", 1, 80, lr=9)]
+    with pytest.raises(UserError, match="more than its seed: in lr"):
+        compare.main([*ours, "--against", *ours])
+    with pytest.raises(UserError, match="another split"):
+        compare.main([ours[0], "--against", write_record("mnist-er-200", "paper", 0, 80, split="validation")])
+
+
+def test_the_published_pages_are_what_the_committed_records_give():
+    shutil.copytree(ROOT / "docs/records", "records")
+    report.write(Path("records"), ["paper", "cpu"], list(tables("paper")), Path("results.md"))
+    assert not Path("records/smoke").exists()
+    for name in ("results.md", "claims.md"):
+        assert Path(name).read_text() == (ROOT / "docs" / name).read_text()
+
+
+@pytest.mark.skipif(not shutil.which("xargs"), reason="run_all.sh needs bash and xargs")
+def test_run_all_goes_on_past_a_failure_lists_it_and_then_does_only_that(mnist, tmp_path):  # noqa: F811
+    shutil.copy(ROOT / "run_all.sh", ".")
+    for path in [*ROOT.glob("*.py"), *(ROOT / name for name in ("support", "experiments", "beyond"))]:
+        Path(path.name).symlink_to(path)
+    Path(".venv/bin").mkdir(parents=True)
+    Path(".venv/bin/python").write_text(f'#!/bin/sh\nexec {shlex.quote(sys.executable)} "$@"\n')
+    Path(".venv/bin/python").chmod(0o755)
+    for path in (Path("requirements.txt"), Path(".venv/requirements.txt")):
+        path.touch()  # an environment that is up to date
+    for name in ("hal", "gem", "mer", "meml", "memlx"):
+        write_record(f"mnist-{name}-500", "smoke", 0, 50)
+    Path("runs/tables").rename("my runs")
+    (blocker := Path("my runs/smoke/mnist-derpp-500-0")).mkdir()
+    (blocker / "notes.txt").touch()
+
+    def run_all():
+        words = [
+            "bash",
+            "run_all.sh",
+            "--budget",
+            "smoke",
+            "--out",
+            "my runs",
+            "--data-dir",
+            "small",
+            "fusion-figure-3",
+        ]
+        return subprocess.run(words, capture_output=True, text=True, env=os.environ | {"VENV": ".venv"}, check=False)
+
+    first = run_all()
+    assert first.returncode == 1 and "2 of 7 runs are to do" in first.stderr
+    assert "mnist-derpp-500-0.log: error: my runs/smoke/mnist-derpp-500-0 holds other files" in first.stderr
+    finished = contents("my runs/smoke/mnist-er-500-0")
+    (blocker / "notes.txt").unlink()
+    second = run_all()
+    assert second.returncode == 0 and "1 of 7 runs are to do" in second.stderr
+    assert finished and contents("my runs/smoke/mnist-er-500-0") == finished
+    assert Path("my runs/smoke-results.md").exists()
