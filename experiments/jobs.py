@@ -9,6 +9,7 @@ check     name each run that did not finish, with its log
 
 import functools
 import itertools
+import math
 import os
 import shlex
 from argparse import Namespace
@@ -140,10 +141,8 @@ def plan(args: Namespace) -> None:
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     slots = args.jobs or int(min(cores, gpus * a_card or cores))
     minutes = sum(grid.minutes(job.name, args.budget, job.seed) for job in to_do.values())
-    if args.budget == "paper":
-        took = f"A guess, never timed on a GPU: {minutes / 60:.1f} hours of one H100"
-    else:
-        took = f"About {minutes / 60:.1f} hours of one CPU core"
+    time = f"{minutes / 60:.0f} hours" if minutes > 120 else f"{math.ceil(minutes)} minutes"
+    took = f"A guess, never timed: {time} of one H100" if args.budget == "paper" else f"About {time} of one CPU core"
     where = "" if args.cluster else f", {slots} at a time"
     say(f"{len(to_do)} of {len(every)} runs are to do{where}." + f" {took}, in all." * bool(to_do))
     print(int(args.budget == "paper") if args.cluster else gpus, slots)

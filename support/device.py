@@ -24,9 +24,10 @@ class Layers(nn.Sequential):
     bf16 = False
 
     def forward(self, x: Tensor) -> Tensor:
-        with Compute(x.device, self.bf16).autocast():
-            x = super().forward(x)
-        return x.float() if self.bf16 else x
+        if not self.bf16:
+            return super().forward(x)
+        with Compute(x.device, True).autocast():
+            return super().forward(x).float()
 
 
 @dataclass(frozen=True)

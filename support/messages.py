@@ -1,5 +1,6 @@
 """Talking to the user. Messages go to stderr, so that stdout holds results alone."""
 
+import gc
 import io
 import os
 import sys
@@ -33,6 +34,7 @@ def run_command(main: Callable[[list[str]], object]) -> None:
     """Call a script's `main`, and turn what is no fault of the code into one line and a non-zero exit."""
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace")
+    gc.freeze()  # the libraries' objects live for good: without this, every collection and the exit walk through them
     try:
         main(sys.argv[1:])
     except BrokenPipeError:  # the reader, such as `head`, has had enough
