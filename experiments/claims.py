@@ -1,6 +1,6 @@
 """What the two papers claim, each as a comparison of two cells of a table."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
 from experiments.class_incremental import BUFFERS
@@ -63,10 +63,10 @@ def ablation_claims() -> Iterator[Claim]:
     yield Claim("DeepCluster's embedding beats SeLa's", "fusion-11", "MEML on DeepCluster, k = 256", "MEML, k = 256")
 
 
-def rehearsal_claims(dataset: str, table: str, rivals: dict[str, tuple[str, ...]]) -> Iterator[Claim]:
+def rehearsal_claims(dataset: str, table: str, rivals: Mapping[str, tuple[str, ...]]) -> Iterator[Claim]:
     for ours, rival in ((ours, rival) for ours, names in rivals.items() for rival in names):
         for i, size in enumerate(BUFFERS, 1):
-            text = f"{ours} beats {rival} on Sequential {dataset}, buffer {size}"
+            text = f"{ours}{', tuned,' * (dataset == 'MNIST')} beats {rival} on Sequential {dataset}, buffer {size}"
             yield Claim(text, table, ours, rival, ("Plain SGD", "Plain SGD"), (i, i))
 
 

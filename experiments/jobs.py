@@ -129,7 +129,7 @@ def plan(args: Namespace) -> None:
             "its tables, so name some), --budget smoke (under an hour; only checks the commands), or --budget paper"
         )
     every, records = jobs(args), Records(args.out, args.budget)
-    to_do = {}
+    to_do: dict[int, Job] = {}
     for number, job in enumerate(every, 1):
         if not (record := records.runs[job.name].get(job.seed)):
             to_do |= {number: job} if possible(args, job) else {}

@@ -10,6 +10,7 @@ import contextlib
 import io
 import tempfile
 import warnings
+from typing import Any
 
 import numpy as np
 from numpy.random import default_rng
@@ -23,7 +24,12 @@ from support.messages import UserError, progress, run_command
 
 SHARED = {"batch": (16, 32, 64), "replay": (16, 32, 64, 128), "lr": (0.03, 0.05, 0.1, 0.2, 0.3)}
 INNER = {"inner-lr": (0.001, 0.003, 0.01, 0.03)}
-OWN = {"er": {}, "derpp": {"alpha": (0.03, 0.1, 0.3, 1), "beta": (0.25, 0.5, 1, 2)}, "meml": INNER, "memlx": INNER}
+OWN: dict[str, dict[str, Any]] = {
+    "er": {},
+    "derpp": {"alpha": (0.03, 0.1, 0.3, 1), "beta": (0.25, 0.5, 1, 2)},
+    "meml": INNER,
+    "memlx": INNER,
+}
 WORST = 75.0  # accuracy. How much worse a bad or diverged run is says nothing about the good ones
 
 

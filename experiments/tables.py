@@ -123,8 +123,8 @@ def few_shot_table(title: str, runs: dict[str, tuple[str, str, int]]) -> Table:
     """`runs` has each row's run, and the method and the training shots that the paper files it under."""
     metrics = [f"{ways}-way {shots}-shot" for ways in (5, 20) for shots in (1, 5)]
     rows: dict[str, list[Cell | None]] = {}
-    for label, (run, *key) in (runs | {"Untrained": ("few-shot-untrained", "", 0)}).items():
-        paper = published.FEW_SHOT.get((str(key[0]), int(key[1])), [None] * 4)
+    for label, (run, method, shots) in (runs | {"Untrained": ("few-shot-untrained", "", 0)}).items():
+        paper = published.FEW_SHOT.get((method, shots), [None] * 4)
         rows[label] = [
             Cell((run,), partial(score, metric), value) for metric, value in zip(metrics, paper, strict=True)
         ]
@@ -164,7 +164,7 @@ def fusion_tables(budget: str) -> dict[str, Table]:
         ),
         "fusion-2": table("FUSION's Table 2: Mini-ImageNet", mini, with_oracles(mini, *three)),
         "fusion-3": cost_table(),
-        "fusion-4-mnist": class_incremental_table("Sequential MNIST", "mnist"),
+        "fusion-4-mnist": class_incremental_table("Sequential MNIST, with MEML and MEMLX tuned", "mnist"),
         "fusion-4-cifar10": class_incremental_table("Sequential CIFAR-10", "cifar10"),
         "fusion-5": few_shot_table("FUSION's Table 5: CACTUs-MAML on Omniglot", cactus),
         "fusion-6": table(
@@ -192,7 +192,9 @@ def order_table(title: str, stems: dict[str, str], orders: Sequence[int]) -> Tab
     rows: dict[str, list[Cell | None]] = {}
     for label, stem in stems.items():
         runs, paper = [f"{stem}-order{order}" for order in orders], published.META_AUG.get(stem)
-        rows[label] = [Cell((run,), accuracy, paper and paper[i - 1]) for run, i in zip(runs, orders, strict=True)]
+        rows[label] = [
+            Cell((run,), accuracy, paper[i - 1] if paper else None) for run, i in zip(runs, orders, strict=True)
+        ]
         if len(orders) > 1:
             rows[label].append(Cell(tuple(runs), accuracy, published.META_AUG_MEANS.get(stem)))
     return Table(title, [f"order {order}" for order in orders] + ["mean"] * (len(orders) > 1), rows)

@@ -154,7 +154,9 @@ def test_a_verdict_needs_three_seeds_that_beat_the_control(capsys, ours, rival, 
     a, b, c = ([write_record(name, "paper", *pair) for pair in enumerate(scores)] for name, scores in sides.items())
     jobs.main(["report", "--to", "results.md", "fusion-4-mnist"])
     (line,) = (
-        x for x in Path("claims.md").read_text().splitlines() if "MEML beats ER on Sequential MNIST, buffer 200" in x
+        x
+        for x in Path("claims.md").read_text().splitlines()
+        if "MEML, tuned, beats ER on Sequential MNIST, buffer 200" in x
     )
     assert line.endswith(f"| {expected} |")
     compare.main([*a, "--against", *b, "--control", *c])
