@@ -41,14 +41,15 @@ def accuracy_curves(path: Path, title: str, x_label: str, curves: Mapping[str, M
 
 
 def scatter(path: Path, title: str, x_label: str, points: Mapping[str, tuple[float, float]]) -> None:
-    """Accuracy against something positive, on a logarithmic axis."""
+    """A named point for each method."""
     with picture(path, title) as axes:
         for name, point in points.items():
             axes.plot(*point, "o")
             axes.annotate(name, point, xytext=(5, 3), textcoords="offset points", fontsize=8)
-        axes.set(xlabel=x_label, ylabel="accuracy (%)", xscale="log")
+        axes.set(xlabel=x_label, ylabel="accuracy (%)")
         axes.margins(0.12)
-        axes.grid(alpha=0.3, which="both")
+        axes.set_xlim(left=0)
+        axes.grid(alpha=0.3)
 
 
 def task_curves(path: Path, title: str, history: Mapping[int, Mapping[str, float]]) -> None:

@@ -41,7 +41,7 @@ class Run:
         self.patience = "It resumes if stopped."  # what to add when a run turns out to be long
         self.environments = [describe(compute)]  # more than one if the run moves between machines
         self.seconds: dict[str, float] = {}
-        self.megabytes: dict[str, int | None] = {}  # the peak at the end of each phase
+        self.megabytes: dict[str, int | None] = {}  # the peak at the end of each phase that this process ended
         self.time_in_phases = 0.0  # a phase may run inside another, and must not count twice
         self.result: dict[str, Any] | None = None
         self.losses: list[Tensor] = []

@@ -46,7 +46,7 @@ def mnist():
 
 
 def learner(method, **changes):
-    args = Namespace(method=method, dataset="mnist", seed=0, given=set(), **{"buffer": None} | changes)
+    args = Namespace(method=method, dataset="mnist", seed=0, given=set(), tuned=False, **{"buffer": None} | changes)
     class_incremental.fill_settings(args)
     pixels, labels = digits(200)
     return Learner(

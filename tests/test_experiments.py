@@ -88,7 +88,7 @@ def test_cifar_10_is_split_by_image(publish):
     }
     files = {f"cifar-10-batches-py/{name}": pickle.dumps(content, protocol=4) for name, content in files.items()}
     publish("cifar10", archive(files | {"cifar-10-batches-py/readme.html": b"<html>"}))
-    _, test, about = common.load_labelled_images("cifar10", "test", None, Path("data"), Path("cache"))
+    _, test, about = common.load_labelled_images("cifar10", "test", None, None, Path("data"), Path("cache"))
     assert about["images"] == [20, 10] and test.labels.tolist() == list(range(10))
 
 

@@ -38,7 +38,7 @@ def oracle(photos, *more):
 def assert_same_run(first, second):
     results = [json.loads(Path(folder, "result.json").read_text()) for folder in (first, second)]
     for result in results:
-        del result["seconds"], result["environment"]
+        del result["seconds"], result["megabytes"], result["environment"]
     assert results[0] == results[1]
     weights = [read_tensors(Path(folder, "checkpoint.pt"))["model"] for folder in (first, second)]
     torch.testing.assert_close(*weights, rtol=0, atol=0)
@@ -124,7 +124,7 @@ def test_a_non_finite_loss_stops_the_run(photos):
 def test_a_long_run_says_so_and_names_quick(monkeypatch, capsys):
     clock = iter(range(0, 1000, 6))
     monkeypatch.setattr(runs.time, "monotonic", lambda: next(clock))
-    args = Namespace(out=Path("run"), quick=False, accept_new_code=False)
+    args = Namespace(out=Path("run"), quick=False, accept_new_code=False, given=set())
     with runs.open_run(args, meml.__file__, {}, meml.choose_compute("cpu", "fp32")) as run:
         next(step for step in run.steps("meta-train", 6000) if step == 3)
     assert "about 10.0 hours. It resumes if stopped. --quick" in capsys.readouterr().err
