@@ -48,7 +48,7 @@ IMAGE_RECIPE = Cost("", "--rounds 1 --epochs 1 --ways 2 --test-draws 1", (1, 14,
 TEXT_RECIPE = Cost("", TINY_TEXTS, (0.3, 0.4, 0.2))  # once the first of them has filled the cache
 
 IMAGE_METHODS = {  # the command, and its time against MEML's
-    "oml": ("baselines.py oml", 1.5),
+    "oml": ("baselines.py oml", 2.5),
     "anml": ("baselines.py anml", 6),
     "meml": ("meml.py", 1),
     "memlx": ("meml.py --memlx", 1.8),
