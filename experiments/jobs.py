@@ -126,7 +126,7 @@ def plan(args: Namespace) -> None:
     if not (gpus or args.budget_given or args.cluster):
         raise UserError(
             "there is no GPU here, and the paper's budget would take months. Use --budget cpu (reduced; days for all "
-            "its tables, so name some), --budget smoke (under an hour; only checks the commands), or --budget paper"
+            "its tables, so name some), --budget smoke (only checks the commands), or --budget paper"
         )
     every, records = jobs(args), Records(args.out, args.budget)
     to_do: dict[int, Job] = {}
