@@ -4,7 +4,7 @@ list      every run's command, one a line. A line's number depends on the argume
 fetch     the data, encoders and WordNet that those runs need
 plan      the devices and, for each stage, the numbers of the lines that are still to do
 report    the tables, the figures and the claims
-check     name each run that did not finish, with its log
+finish    the report, and then each run that did not finish, with its log
 """
 
 import functools
