@@ -13,6 +13,7 @@ from support.messages import UserError
 
 # These say where and how a run is made. The other flags say what it is: they are its `config`.
 NOT_SETTINGS = {"out", "data_dir", "cache_dir", "device", "accept_new_code", "workers", "singles", "given", "name"}
+CACHE = Path("runs/cache")
 NAMES = ("method", "ablation", "dataset")  # their values speak for themselves in a folder's name
 
 
@@ -36,8 +37,8 @@ class Parser(BriefParser):
         add("--seed", type=at_least(0), default=0, help="of every random draw (default: 0)")
         add("--device", help="cpu, cuda or cuda:N (default: CUDA if present)")
         add("--precision", choices=["auto", "fp32", "bf16"], default="auto", help="auto: bf16 where it is native")
-        add("--data-dir", type=Path, default=os.environ.get("DATA_DIR") or "data", help="default: $DATA_DIR, or data")
-        add("--cache-dir", type=Path, default="runs/cache", help="for work that runs share (default: runs/cache)")
+        add("--data-dir", type=Path, default=data_folder(), help="default: $DATA_DIR, or data")
+        add("--cache-dir", type=Path, default=CACHE, help=f"for work that runs share (default: {CACHE})")
         add("--out", type=Path, help="the run folder (default: under runs/, named after the flags)")
         add("--accept-new-code", action="store_true", help="use the run folder although the code has changed")
 
@@ -49,6 +50,10 @@ class Parser(BriefParser):
         name = "-".join([self.command, *words])
         args.given, args.name = given, name if len(name) <= 120 else f"{name[:107]}-{digest(name)}"
         return args
+
+
+def data_folder() -> Path:
+    return Path(os.environ.get("DATA_DIR") or "data")
 
 
 def folder_word(key: str, value: Any) -> str:

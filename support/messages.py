@@ -34,7 +34,9 @@ def run_command(main: Callable[[list[str]], object]) -> None:
     """Call a script's `main`, and turn what is no fault of the code into one line and a non-zero exit."""
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace")
-    gc.freeze()  # the libraries' objects live for good: without this, every collection and the exit walk through them
+    # The libraries' objects live for good. Walking through them again and again took a fifth of the start-up.
+    gc.freeze()
+    gc.set_threshold(50_000)
     try:
         main(sys.argv[1:])
     except BrokenPipeError:  # the reader, such as `head`, has had enough
@@ -44,3 +46,5 @@ def run_command(main: Callable[[list[str]], object]) -> None:
     except KeyboardInterrupt:
         say("Stopped.")
         sys.exit(130)
+    finally:
+        gc.freeze()  # also those that `main` imported, so that the exit is quick
