@@ -17,10 +17,8 @@ It needs a checkout, for the plain forms in tests/. Weights are random where the
 """
 
 import argparse
-import json
 import re
 import statistics
-import subprocess
 import sys
 import tempfile
 import time
@@ -135,35 +133,6 @@ def meta_test(args: argparse.Namespace, compute: Compute) -> None:
     compare(what, plain / 30 * sum(rates) * 50, features + part * len(parts))
 
 
-def launch(script: str, words: str, args: argparse.Namespace, out: Path) -> subprocess.Popen[bytes]:
-    shared = ["--data-dir", args.data_dir, "--cache-dir", args.cache_dir, "--precision", args.precision, "--out", out]
-    shared += ["--device", args.device] if args.device else []
-    command = [sys.executable, ROOT / script, *words.split(), *shared]
-    return subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE)
-
-
-def result_of(process: subprocess.Popen[bytes], out: Path) -> dict:
-    log = process.communicate()[1].decode()
-    if process.returncode:
-        raise UserError(log.strip().splitlines()[-1].removeprefix("error: "))
-    return json.loads((out / "result.json").read_text())
-
-
-def command(args: argparse.Namespace, compute: Compute) -> None:
-    """The headline command on Omniglot, cut to a few steps of each phase. The first run fills the cache."""
-    words = "--dataset omniglot --memlx --embedding-steps 1 --test-draws 1"
-    with tempfile.TemporaryDirectory() as folder:
-        first = launch("meml.py", f"{words} --steps 100", args, Path(folder, "first"))
-        peak = result_of(first, Path(folder, "first"))["environment"]["peak_megabytes"]
-        start, log = time.perf_counter(), b""
-        with launch("meml.py", words, args, Path(folder, "second")) as process:
-            assert process.stderr
-            while b"meta-train" not in log and (byte := process.stderr.read(1)):
-                log += byte
-            process.kill()
-    print(f"Headline command: {time.perf_counter() - start:.1f} s to its first step; peak memory {peak} MB")
-
-
 def text_mix(args: argparse.Namespace, each: int) -> list[str]:
     """As many texts from each of the five datasets, shuffled."""
     samples = [text_sets.sample(name, "train", each, args.data_dir, args.cache_dir)[0] for name in text_sets.DATASETS]
@@ -235,6 +204,7 @@ def full_runs(args: argparse.Namespace, compute: Compute) -> None:
     if compute.device.type != "cuda":
         print("Full runs: left out, because they take hours without a GPU")
         return
+    shared = speed_commands.shared_flags(args, compute)
     with tempfile.TemporaryDirectory() as folder:
         commands = {
             "fusion_tasks.py": "--dataset omniglot",
@@ -242,15 +212,14 @@ def full_runs(args: argparse.Namespace, compute: Compute) -> None:
             "meta_aug.py": f"--order 1 --labels 5 --encoder {bert_base(args, Path(folder, 'bert'))}",
         }
         for script, words in commands.items():
-            start, out = time.perf_counter(), Path(folder, script)
-            result_of(launch(script, words, args, out), out)
-            print(f"python {script} {words}: {(time.perf_counter() - start) / 60:.1f} min")
+            took, _ = speed_commands.measure(ROOT / script, *words.split(), *shared, "--out", Path(folder, script))
+            print(f"python {script} {words}: {took / 60:.1f} min")
 
 
 PARTS = {
     "steps": steps,
     "meta-test": meta_test,
-    "command": command,
+    "command": speed_commands.headline,
     "episode": text_episode,
     "bert": bert,
     "predict": speed_commands.predict,

@@ -32,6 +32,26 @@ def measure(*words: object) -> tuple[float, int]:
     return time.perf_counter() - start, int(done.stdout)
 
 
+def shared_flags(args: Namespace, compute: Compute) -> list[str]:
+    folders = [f"--data-dir={args.data_dir}", f"--cache-dir={args.cache_dir}"]
+    return [*folders, f"--device={compute.device}", f"--precision={args.precision}"]
+
+
+def headline(args: Namespace, compute: Compute) -> None:
+    """MEMLX on Omniglot, cut to a few steps of each phase. The first run fills the cache."""
+    words = "--dataset omniglot --memlx --embedding-steps 1 --test-draws 1"
+    command = [str(ROOT / "meml.py"), *words.split(), *shared_flags(args, compute)]
+    with tempfile.TemporaryDirectory() as folder:
+        _, peak = measure(*command, "--steps", 100, "--out", f"{folder}/first")
+        start, log = time.perf_counter(), b""
+        with subprocess.Popen([sys.executable, *command, "--out", f"{folder}/second"], stderr=subprocess.PIPE) as run:
+            assert run.stderr
+            while b"meta-train" not in log and (byte := run.stderr.read(1)):
+                log += byte
+            run.kill()
+    print(f"Headline command: {time.perf_counter() - start:.1f} s to its first step; peak memory {peak} MB")
+
+
 def write_photos(folder: Path, count: int) -> Path:
     """JPEGs of 64 x 64, a thousand to a folder. All but the first hundred are links to those."""
     rng = np.random.default_rng(0)
@@ -77,26 +97,14 @@ def large_data(args: Namespace, compute: Compute) -> None:
             rows = {f"{part}{k}": list(range(600 * k, 600 * (k + 1))) for k in range(classes)}
             with (folder / f"mini-imagenet-cache-{part}.pkl").open("wb") as file:
                 pickle.dump({"image_data": images, "class_dict": rows}, file, protocol=4)
-        words = [
-            "--dataset",
-            "mini_imagenet",
-            "--memlx",
-            "--embedding-steps",
-            "2",
-            "--steps",
-            "5",
-            "--test-draws",
-            "1",
-            "--device",
-            "cpu",
-        ]
+        words = "--dataset mini_imagenet --memlx --embedding-steps 2 --steps 5 --test-draws 1 --device cpu"
         folders = ["--data-dir", folder, "--cache-dir", folder / "cache", "--out", folder / "run"]
-        took, peak = measure(ROOT / "meml.py", *words, *folders)
+        took, peak = measure(ROOT / "meml.py", *words.split(), *folders)
     print(f"meml.py on 60,000 colour images: peak memory {peak} MB, in {took:.0f} s")
 
 
 def mnist(args: Namespace, compute: Compute) -> None:
-    shared = ["--data-dir", args.data_dir, "--cache-dir", args.cache_dir, "--device", compute.device]
+    shared = shared_flags(args, compute)
     for method in ("er", "derpp", "meml"):
         with tempfile.TemporaryDirectory() as out:
             took, peak = measure("-m", "experiments.class_incremental", method, "--buffer", 500, *shared, "--out", out)
