@@ -107,7 +107,7 @@ def image_baseline(name: str, argv: list[str]) -> dict[str, Any]:
         return meml.experiment(args, meml.Method(__file__, build_oml, oml_loss))
     if not (args.load or args.grey or args.dataset in GREY_SETS):
         raise UserError(f"{args.dataset}: ANML's network takes 28x28 grey images. Add --grey")
-    flags.fill(args, outer_lr=1e-3)
+    flags.fill(args, outer_lr=1e-3)  # Deviation: ANML's own rate, even with --quick. Section 5.1 has 1e-4
     return meml.experiment(args, meml.Method(__file__, build_anml, anml_loss))
 
 

@@ -342,6 +342,16 @@ def augment_text(text: str, actions: tuple[str, ...], seed: object) -> str:
     return text
 
 
+# Equal shares, for the pseudo-labels of SeLa and of our recipe for texts
+
+
+def sinkhorn(scores: Tensor, iterations: int) -> Tensor:
+    """Rescale `exp(scores)` (N, K) until each row sums to 1 and each column to N / K. Returns its logarithm."""
+    for _ in range(iterations):
+        scores = scores.log_softmax(dim=0).log_softmax(dim=1)
+    return scores
+
+
 # Metrics
 
 

@@ -122,7 +122,7 @@ class DeepCluster(nn.Module):
             stride = 1 if inputs == outputs else 2
             layers += [nn.Conv2d(inputs, outputs, 3, stride, 1, bias=False), nn.BatchNorm2d(outputs), nn.ReLU()]
         self.body = Layers(*layers, nn.AdaptiveAvgPool2d(2), nn.Flatten(), nn.Linear(1024, 512))
-        self.top = nn.Linear(512, images // 40 + 2)  # its own clusters, more than any dataset's classes
+        self.top = nn.Linear(512, images // 40 + 2)  # its own clusters of about 40 images, which are not the tasks'
         edges = torch.tensor([[1.0, 0, -1], [2, 0, -2], [1, 0, -1]])
         self.sobel = nn.Buffer(torch.stack([edges, edges.T])[:, None])
 
@@ -220,7 +220,7 @@ class Tasks:
         images = self.pixels[send(self.rows[np.concatenate([own, others])], self.pixels.device)] / 255
         mine = self.own_images(images[: len(own)], rng)
         labels = send(np.concatenate([np.full(len(mine), cluster), self.labels[others]]), images.device)
-        support = max(1, 2 * len(mine) // 3)
+        support = max(1, 2 * len(mine) // 3)  # a cluster of one image is all support
         return Task(mine[:support], labels[:support], torch.cat([mine[support:], images[len(own) :]]), labels[support:])
 
     def own_images(self, images: Tensor, rng: Generator) -> Tensor:
@@ -322,7 +322,7 @@ def add_flags(parser: flags.Parser, quick: str = "fewer steps", *, embedding: bo
     add = parser.add_argument_group("data and tasks").add_argument
     add("--dataset", type=dataset_name, default="omniglot", help=f"{', '.join(GREY_SETS + COLOUR_SETS)}, or a folder")
     add("--grey", action="store_true", help="read a folder as 28x28 grey, like Omniglot (default: 84x84 colour)")
-    add("--clusters", type=flags.at_least(2), help="k (paper: Omniglot 1100, Mini-ImageNet 256; else images / 20)")
+    add("--clusters", type=flags.at_least(2), help="k (paper: Omniglot 1100, else 256; small sets: images / 20)")
     add("--quick", action="store_true", help=f"a reduced budget: {quick}")
     if embedding:
         add("--embedding", choices=["acai", "deepcluster"], help="default: acai if grey (not glyphs), else deepcluster")
@@ -351,7 +351,7 @@ def fill_cluster_flags(args: Namespace, train: Images) -> None:
 
 def fill_cluster_count(args: Namespace, train: Images) -> None:
     """The paper's k on the full datasets. A reduced copy or a small folder gets fewer clusters."""
-    images, most = len(train.pixels), {"omniglot": 1100, "slimagenet64": 800}.get(args.dataset, 256)
+    images, most = len(train.pixels), 1100 if args.dataset == "omniglot" else 256
     flags.fill(args, clusters=max(2, min(most, images // (80 if args.dataset == "mini_imagenet" else 20))))
     if images < args.clusters:
         raise UserError(f"{args.dataset} has {images} training images, fewer than the {args.clusters} clusters")

@@ -67,6 +67,7 @@ def build_model(config: Namespace, classes: int, *, attention: bool = True) -> M
 
 
 def build_head(size: int, classes: int) -> nn.Sequential:
+    """Linear layers alone: `inner_step` and `finetune` rely on that."""
     return initialise(nn.Sequential(nn.Linear(size, 1024), nn.Linear(1024, classes)))
 
 
@@ -126,7 +127,8 @@ def meml_loss(model: Model, task: Task, inner_lr: float) -> Tensor:
     support, query = task_features(model, task)
     example = meta_example(support, model.attention)
     head = inner_step(list(model.head), example, task.support_labels[:1], inner_lr)
-    return query_loss(head, query, task.query_labels)  # Deviation: as Eq. 7; the prose above it adds the support
+    # Deviation: the query alone, as in Eq. 7. The paper's prose also includes the support.
+    return query_loss(head, query, task.query_labels)
 
 
 def rehearsal_loss(model: Model, images: Tensor, labels: Tensor, sizes: list[int], inner_lr: float) -> Tensor:
@@ -136,6 +138,7 @@ def rehearsal_loss(model: Model, images: Tensor, labels: Tensor, sizes: list[int
     """
     features = model.features(images)
     head: list[Layer] = list(model.head)
+    # Deviation: Eq. 6 would pool the later classes with a stepped attention. Here all use the unstepped one.
     for group, label in zip(features[: sum(sizes)].split(sizes), labels[: sum(sizes)].split(sizes), strict=True):
         head = inner_step(head, meta_example(group, model.attention), label[:1], inner_lr)
     return query_loss(head, features, labels)
@@ -187,6 +190,7 @@ def training_step(model: Model, optimiser: torch.optim.Optimizer, loss_of: Loss,
 
 
 def meta_train(model: Model, tasks: Tasks, loss_of: Loss, args: Namespace, run: Run) -> None:
+    assert all(isinstance(layer, nn.Linear) for layer in model.head), "inner_step is right for linear layers alone"
     optimiser = adam(model.parameters(), args.outer_lr)
     step = training_step(model, optimiser, loss_of, args)
     for number in run.steps("meta-train", args.steps, model=model, optimiser=optimiser):
@@ -268,29 +272,29 @@ def usable_classes(images: Images) -> tuple[list[np.ndarray], int]:
     return [rows for rows in members if len(rows) >= size], size
 
 
-def finetune_draws(model: Model, pool: Pool, numbers: range, outputs: int, rates: dict[int, float]) -> Tensor:
-    """`finetune` (draws, ways) with the rate `rates[n]` for n classes. Those that share a rate share a pass."""
-    learn, test = pool.draw(numbers, max(rates))
+def finetune_draws(model: Model, pool: Pool, numbers: range, outputs: int, rate_at: dict[int, float]) -> Tensor:
+    """`finetune` (draws, ways) at `rate_at[n]` for n classes. Those n that share a rate share a pass."""
+    learn, test = pool.draw(numbers, max(rate_at))
     last = torch.stack([redraw(default_rng([*pool.seed, i, 1]), outputs, model.last_weight()) for i in numbers])
     scores: dict[int, Tensor] = {}
-    for rate in set(rates.values()):
-        ways = sorted(n for n in rates if rates[n] == rate)
+    for rate in set(rate_at.values()):
+        ways = sorted(n for n in rate_at if rate_at[n] == rate)
         scores.update(zip(ways, finetune(model.head, last, learn, test, rate, ways).T, strict=True))
-    return torch.stack([scores[n] for n in rates], dim=1)
+    return torch.stack([scores[n] for n in rate_at], dim=1)
 
 
 def choose_rates(model: Model, pool: Pool, outputs: int, ways: list[int], draws: int, run: Run) -> dict[int, float]:
-    """The best rate for each n on the validation classes. Past their number, the rate for all of them."""
-    # Deviation: the authors' code picks the rate on the test images that it reports.
-    rates = (1e-2, 3e-3, 1e-3, 3e-4, 1e-4, 3e-5, 1e-5, 3e-6)
+    """The best rate for each n on the validation classes. An n above their number gets the best for that number."""
+    # Deviation: we choose on validation classes. The authors' code chooses on the test images that it reports.
+    candidates = (1e-2, 3e-3, 1e-3, 3e-4, 1e-4, 3e-5, 1e-5, 3e-6)
     reach = [min(n, len(pool.members)) for n in ways]
     scores: list[dict[int, float]] = []
-    for i in run.steps("choose rates", len(rates), scores=scores):
-        same = dict.fromkeys(reach, rates[i])
+    for i in run.steps("choose rates", len(candidates), scores=scores):
+        same = dict.fromkeys(reach, candidates[i])
         tried = [finetune_draws(model, pool, part, outputs, same) for part in together(range(draws), model)]
         scores.append(dict(zip(same, torch.cat(tried).mean(dim=0).tolist(), strict=True)))
     best = {m: np.flatnonzero([score[m] == max(s[m] for s in scores) for score in scores]) for m in reach}
-    return {n: rates[best[m][len(best[m]) // 2]] for n, m in zip(ways, reach, strict=True)}  # the middle one of ties
+    return {n: candidates[best[m][len(best[m]) // 2]] for n, m in zip(ways, reach, strict=True)}  # the middle of ties
 
 
 def together(draws: range, model: Model) -> list[range]:
@@ -300,8 +304,10 @@ def together(draws: range, model: Model) -> list[range]:
     return [draws[start : start + size] for start in range(0, len(draws), size)]
 
 
-def meta_test(model: Model, data: Splits, args: Namespace, run: Run) -> tuple[Draws, dict[int, float]]:
-    """Each draw's scores, and the fine-tuning rates."""
+def meta_test(
+    model: Model, data: Splits, args: Namespace, run: Run, more: Callable[[Pool], Draws] | None = None
+) -> tuple[Draws, dict[int, float]]:
+    """Each draw's scores, and the fine-tuning rates. `more` gives further scores on the same features."""
     ways, device = args.ways, run.compute.device
     rates: dict[int, float] = {}
     draws: Draws = {}
@@ -319,7 +325,7 @@ def meta_test(model: Model, data: Splits, args: Namespace, run: Run) -> tuple[Dr
                 columns.append(prototype(model.attention, *pool.draw(part, max(ways)), ways))
                 scores += torch.cat(columns, dim=1).tolist()
         names = [f"finetune@{n}" for n in rates] + [f"prototype@{n}" for n in ways]
-        draws = dict(zip(names, np.round(scores, 2).T.tolist(), strict=True))
+        draws = dict(zip(names, np.round(scores, 2).T.tolist(), strict=True)) | (more(pool) if more else {})
     return draws, rates
 
 
@@ -354,7 +360,7 @@ def add_flags(parser: flags.Parser) -> None:
 def add_test_flags(parser: flags.Parser) -> None:
     add = parser.add_argument_group("meta-test").add_argument
     add("--ways", type=flags.at_least(2), nargs="+", metavar="N", help="classes a draw (default: the paper's)")
-    add("--test-draws", type=flags.at_least(1), help="draws of classes to average (paper: 50)")
+    add("--test-draws", type=flags.at_least(1), help="draws of classes to average (default: 50; paper: 5 on colour)")
     add("--split", choices=["test", "validation"], default="test", help="use validation while you choose settings")
     add("--no-finetune", action="store_true", help="score prototype@N alone, which takes seconds")
 
@@ -388,6 +394,8 @@ def fill_test_flags(args: Namespace, data: Splits, *, optional: bool) -> None:
         return
     if left_out := len(images.classes()) - len(usable):
         say(f"{left_out} {args.split} classes have fewer than {size} images, and are left out of the meta-test.")
+    if size < 20:
+        say(f"The classes are small, so each gives {3 * size // 4} of {size} images to learn from, not 15 of 20.")
     ways = published.WAYS.get(args.dataset, (2, 5, 10, 20, 40))
     flags.fill(args, ways=[min(n, len(usable)) for n in ways], test_draws=5 if args.quick else 50)
     args.ways = sorted(set(args.ways))
@@ -396,11 +404,16 @@ def fill_test_flags(args: Namespace, data: Splits, *, optional: bool) -> None:
 
 
 def finish(
-    model: Model, data: Splits, args: Namespace, run: Run, checkpoint: object, more: Draws | None = None, **details: Any
+    model: Model,
+    data: Splits,
+    args: Namespace,
+    run: Run,
+    checkpoint: object,
+    more: Callable | None = None,
+    **details: Any,
 ) -> None:
-    """Meta-test, and write the result. `more` are scores that the caller has already made."""
-    draws, rates = meta_test(model, data, args, run)
-    draws |= more or {}
+    """Meta-test, and write the result."""
+    draws, rates = meta_test(model, data, args, run, more)
     details["metrics"] = {name: round(float(np.mean(values)), 2) for name, values in draws.items()}
     details |= {"intervals": {name: interval(values) for name, values in draws.items()}, "rates": rates, "draws": draws}
     image_results.draw(run.identity | details, run.folder)

@@ -1,17 +1,16 @@
 """Meta-Aug: learn text classification tasks one after another, each from a few labels and much unlabelled text.
 
 "Semi-supervised Continual Learning with Meta Self-training and Consistency Regularization" (anonymous ACL
-submission). Equation and line numbers are the paper's. Read literally, Algorithm 1 is worse than no training, so the
-default makes four deviations. Each is marked below, and docs/meta-aug.md has what each is worth.
+submission). Equation and line numbers are the paper's. On our short streams, Algorithm 1 as printed is worse than no
+training, so the default makes four deviations. Each is marked below, and docs/meta-aug.md has what each is worth.
 
     python meta_aug.py --order 1 --labels 5                    # Table 2: BERT-base, for a GPU
-    python meta_aug.py --order 1 --labels 5 --quick            # about ten minutes on a CPU
+    python meta_aug.py --order 1 --labels 5 --quick            # about five minutes on a CPU
     python meta_aug.py --order 1 --quick --literal             # Algorithm 1 as it is printed
     python meta_aug.py --tasks jan.csv feb.csv --test test.csv # columns text,label; a blank label is unlabelled
 """
 
 import copy
-import os
 from argparse import Namespace
 from collections.abc import Callable, Sequence
 from contextlib import closing
@@ -29,7 +28,7 @@ import common
 from common import Examples, Stream, TextTask
 from support import flags, text_results, text_sets
 from support.ahead import Ahead
-from support.device import adam, choose_compute, send
+from support.device import adam, choose_compute, send, usable_cores
 from support.encoder import Encoder
 from support.messages import UserError, run_command, say
 from support.runs import Run, open_run, read_result
@@ -136,7 +135,7 @@ def inner_loss(
     """The loss of one batch, from the features of its texts and of their augmented views."""
     loss = F.cross_entropy(logits(plain), y)
     if weak is None:
-        return loss  # Eq. 11
+        return loss  # Eq. 11, and Eq. 4 or 6 without augmentation
     if strong is None:
         return loss + F.cross_entropy(logits(weak), y)  # Eq. 4, labelled
     return loss + F.cross_entropy(logits(strong), logits(weak).argmax(dim=1))  # Eq. 6, unlabelled
@@ -171,8 +170,10 @@ def outer_gradient(model: Model, adapted: nn.Linear, texts: list[str], labels: T
 def learn_from(model: Model, episode: Episode, augment: Augment, args: Namespace) -> tuple[nn.Linear, Tensor]:
     """Lines 3 to 14 of Algorithm 1. Returns the adapted head, and the labels that the episode's texts were given."""
     # Deviation (own-classes): the paper labels among all prototypes, and old classes then swallow a new task's texts.
-    own = "own-classes" in args.deviations and episode.classes
-    classes = own or sorted({*model.memory, *episode.classes})
+    if "own-classes" in args.deviations and episode.classes:  # a task without labels has no classes of its own
+        classes = episode.classes
+    else:
+        classes = sorted({*model.memory, *episode.classes})
     stored_texts, stored_labels = model.remembered(classes)
     kinds = [] if args.no_augmentation else ["weak"] if episode.labels else ["weak", "strong"]
     texts = episode.texts + [text for kind in kinds for text in augment(episode.texts, kind)]
@@ -194,7 +195,7 @@ def learn_from(model: Model, episode: Episode, augment: Augment, args: Namespace
     elif episode.labels:
         model.prototypes[given] = means  # line 6
     if "prototype-head" in args.deviations:
-        # Deviation: the head's rows are overwritten in every episode. At the paper's rates a head learns too slowly.
+        # Deviation: these classes' rows of the head are overwritten. At the paper's rates a head learns too slowly.
         set_rows(model.head, model.prototypes, classes)
     adapted = inner_loop(model, model.head, labels, views, args.inner_lr)  # lines 5 and 9
 
@@ -224,7 +225,8 @@ def classifier(model: Model, args: Namespace) -> Callable[[Sequence[str]], Tenso
     if "prototype-head" in args.deviations:  # Deviation: Eq. 11 starts from the prototypes, not from the trained head.
         moved = drift(model, stored, labels) if "fresh-prototypes" in args.deviations else 0
         set_rows(head, model.prototypes + moved, sorted(model.memory))
-    rows = send(default_rng(args.seed).permutation(len(texts))[: BATCH * BATCHES], labels.device)
+    order = default_rng(args.seed).permutation(len(texts))
+    rows = send(np.resize(order, BATCH * BATCHES), labels.device)  # a small memory is gone through more than once
     head = inner_loop(model, head, labels[rows], [stored[rows]], args.inner_lr)
     return torch.no_grad()(lambda texts: model.logits(model.embed(texts), head))
 
@@ -336,7 +338,9 @@ def add_data_flags(parser: flags.Parser, encoder: str = f"paper: {BERT}") -> Non
     source("--only", choices=text_sets.DATASETS, help="a single task, for A_single of Eq. 13")
     source("--docstrings", action="store_true", help="three built-in tasks, made of installed libraries' docstrings")
     source("--tasks", type=Path, nargs="+", metavar="CSV", help="your own tasks, in order")
-    add("--test", type=Path, nargs="+", metavar="CSV", help="for --tasks; one for each task joins after its task")
+    add(
+        "--test", type=Path, nargs="+", metavar="CSV", help="for --tasks. With one a task, each counts from its task on"
+    )
     add("--text-columns", nargs="+", default=["text"], metavar="NAME", help="of your files, joined (default: text)")
     add("--label-column", default="label", metavar="NAME", help="of your files (default: label)")
     add("--labels", type=flags.at_least(1), help="labelled texts a class (paper: 1 and 5; default: 5)")
@@ -345,7 +349,7 @@ def add_data_flags(parser: flags.Parser, encoder: str = f"paper: {BERT}") -> Non
     add("--split", choices=["test", "validation"], default="test", help="use validation while you choose settings")
     add("--encoder", help=f"a Hugging Face name or a folder ({encoder})")
     add("--max-tokens", type=flags.at_least(4), help="read of each text (paper: 200)")
-    add("--quick", action="store_true", help="a 3-layer encoder, 32 tokens; of the datasets, 1000 + 1000 texts")
+    add("--quick", action="store_true", help="a 3-layer encoder, 32 tokens, and both sizes 1000")
     add("--singles", type=Path, nargs="+", metavar="RUN", help="a finished --only run for each task: print forgetting")
 
 
@@ -361,6 +365,7 @@ def add_training_flags(parser: flags.Parser) -> None:
     add("--no-prototype-labels", action="store_true", help="pseudo-labels from the head (Table 4)")
     add("--meta-augmentation", choices=["none", "weak", "strong"], help="in Eq. 9 (Table 5; default: strong)")
     add("--no-synonyms", action="store_true", help="strong augmentation without WordNet")
+    add("--no-model", action="store_true", default=None, help="keep the scores alone: BERT-base takes 440 MB")
     add("--workers", type=flags.at_least(0), help="processes that augment ahead (default: up to 8 with a GPU, else 0)")
 
 
@@ -446,10 +451,12 @@ def meta_learn(args: Namespace, script: str, plan: Callable[[Stream], list[Episo
     settle_training_flags(args)
 
     def learn(encoder: Encoder, stream: Stream, run: Run) -> tuple[list[dict[str, Any]], object]:
-        flags.fill(args, workers=0 if run.compute.device.type == "cpu" else min(8, (os.cpu_count() or 1) - 1))
+        flags.fill(args, workers=0 if run.compute.device.type == "cpu" else min(8, usable_cores() - 1))
         torch.manual_seed(args.seed)
         model = Model(encoder, len(stream.classes)).to(run.compute.device)
         history = train(model, plan(stream), stream, args, run)
+        if args.no_model:
+            return history, None
         encoder.save(run.folder / "encoder")
         weights = {key: value for key, value in model.state_dict().items() if not key.startswith("encoder.")}
         return history, {"model": weights, "memory": model.memory, "classes": stream.classes}

@@ -90,11 +90,13 @@ slurm() {
   prepare --cluster "$@"
   local numbers base indices job="" card="" options=(--parsable --requeue --open-mode=append --output="$list-%A.log")
   [[ $gpus == 0 || -n ${SBATCH_GPUS:-}${SBATCH_GRES:-} ]] || card=--gpus=1
+  [[ $gpus == 0 ]] || card+=" --cpus-per-task=4" # texts are augmented on the CPU
   for numbers in ${stages[@]+"${stages[@]}"}; do
     base=$((${numbers%% *} / 1000 * 1000))
     indices=$(for number in $numbers; do printf '%d,' $((number - base)); done)
     job=$(sbatch "${options[@]}" $card ${job:+--dependency="afterany:${job%;*}"} --array="${indices%,}" \
-      --wrap "THREADS=\${SLURM_CPUS_PER_TASK:-1} bash run_all.sh one $list \$(($base + SLURM_ARRAY_TASK_ID))")
+      --wrap "GPUS=$gpus SLOT=0 THREADS=\${SLURM_CPUS_PER_TASK:-1} \
+        bash run_all.sh one $list \$(($base + SLURM_ARRAY_TASK_ID))")
     echo "Submitted array $job" >&2
   done
   job=$(sbatch "${options[@]}" ${job:+--dependency="afterany:${job%;*}"} \

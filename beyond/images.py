@@ -8,6 +8,7 @@ and learns to tell every warp of an image its cluster. A character that is turne
 character, which gives eight times the classes to learn from, and eight views to describe an image by.
 """
 
+import copy
 from argparse import Namespace
 from functools import partial
 from typing import Any
@@ -24,7 +25,7 @@ from common import Images, crop_and_turn, groups, jitter, random_crop, resample
 from fusion_tasks import Tasks, embed, kmeans
 from support import flags, image_results
 from support.device import Layers, choose_compute, send
-from support.messages import run_command
+from support.messages import UserError, run_command
 from support.runs import Run, open_run
 
 # The settings were chosen on the validation classes.
@@ -54,12 +55,12 @@ class Views(nn.Module):
 
 
 def build_model(config: Namespace, classes: int) -> meml.Model:
-    layers: list[nn.Module] = []
-    for i, (inputs, outputs) in enumerate(((1 if config.grey else 3, 32), (32, 64), (64, 128), (128, 128))):
-        stride = 2 if i == 0 and not config.grey else 1
-        layers += [nn.Conv2d(inputs, outputs, 3, stride, 1, bias=False), nn.MaxPool2d(2) if i < 3 else nn.Identity()]
-        layers += [nn.BatchNorm2d(outputs), nn.ReLU(inplace=True)]
-    network = Layers(*layers, nn.AdaptiveAvgPool2d(3), nn.Flatten(), nn.Linear(9 * 128, SIZE), nn.BatchNorm1d(SIZE))
+    channels, layers = 1 if config.grey else 3, list[nn.Module]()
+    for filters, pool in ((32, True), (64, True), (128, False), (128, True), (128, False)):
+        layers.append(nn.Conv2d(channels, filters, 3, 2 if channels == 3 else 1, 1, bias=False))  # colour is larger
+        layers += [nn.MaxPool2d(2, ceil_mode=True)] * pool + [nn.BatchNorm2d(filters), nn.ReLU(inplace=True)]
+        channels = filters
+    network = Layers(*layers, nn.AdaptiveAvgPool2d(4), nn.Flatten(), nn.Linear(16 * 128, SIZE), nn.BatchNorm1d(SIZE))
     turns = 8 if config.grey and "turns" not in config.without else 1  # a mirrored photo shows the same thing
     # Short features keep the softmax of `finetune` from saturating, so that a class is learnt from all of its images.
     features = Views(network, turns, SCALE if "short-features" in config.without else 2)
@@ -116,10 +117,20 @@ def ward(features: Tensor, count: int) -> Tensor:
     return torch.from_numpy(found[order.argsort()])
 
 
+def cluster_sums(features: Tensor, clusters: Tensor, count: int) -> Tensor:
+    return features.new_zeros(count, features.shape[1]).index_add_(0, clusters.to(features.device), features)
+
+
 def cluster(features: Tensor, args: Namespace) -> Tensor:
     """The cluster of each image, from the main directions of its features. As in FUSION, their sizes are free."""
     reduced = F.normalize(features @ torch.linalg.eigh(features.T @ features)[1][:, -SIZE:])
-    return kmeans(reduced, args.clusters, args.seed) if "ward" in args.without else ward(reduced, args.clusters)
+    if "ward" in args.without:
+        return kmeans(reduced, args.clusters, args.seed)
+    clusters = ward(reduced, args.clusters)
+    for _ in range(3):  # a merge is never undone, so each image may now move to the nearest centre
+        centres = F.normalize(cluster_sums(reduced, clusters, args.clusters))
+        clusters = torch.cat([(part @ centres.T).argmax(dim=1) for part in reduced.split(4096)]).cpu()
+    return clusters
 
 
 def train(views: Views, pixels: Tensor, args: Namespace, run: Run) -> None:
@@ -133,14 +144,13 @@ def train(views: Views, pixels: Tensor, args: Namespace, run: Run) -> None:
         if step and step % per_round == 0:
             features = embed(views, pixels)
             state["clusters"] = cluster(features, args)
-            sums = features.new_zeros(args.clusters, features.shape[1])
-            sums.index_add_(0, state["clusters"].to(pixels.device), features)
+            sums = cluster_sums(features, state["clusters"], args.clusters)
             centres.weight.data.copy_(F.normalize(sums.view(-1, SIZE)))
             optimiser.state.pop(centres.weight, None)
         rows = rng.choice(len(pixels), min(len(pixels), BATCH // 2 if contrastive else BATCH), replace=False)
         parts = (pixels[send(rows, pixels.device)] / 255).tensor_split(views.turns)
         images = torch.cat([turn(part, number) for number, part in enumerate(parts)])
-        augment = memlx_augmentation if "warps" in args.without else partial(warp, gentle=step > 0.6 * total)
+        augment = memlx_augmentation if "warps" in args.without else partial(warp, gentle=step > total / 2)
         views.train()
         if contrastive:
             loss = contrastive_loss(*views.network(augment(images.repeat(2, 1, 1, 1), rng)).chunk(2))
@@ -166,9 +176,10 @@ def train_attention(model: meml.Model, pixels: Tensor, args: Namespace, run: Run
     meml.meta_train(on_features, tasks, meml.meml_loss, settings, run)
 
 
-def few_shot(model: meml.Model, images: Images, args: Namespace, device: torch.device) -> dict[str, list[float]]:
+def few_shot(model: meml.Model, args: Namespace, pool: meml.Pool) -> meml.Draws:
     """The usual score of unsupervised meta-learning: `prototype` from 1 and 5 images, on 40 tasks for each draw."""
-    pool, scores = meml.Pool(model, images, [args.seed, 3], device), dict[str, list[float]]()
+    pool, scores = copy.copy(pool), dict[str, list[float]]()
+    pool.seed = [args.seed, 3]  # the same features, and draws of its own
     for draw in range(args.test_draws if len(pool.members) >= 20 and pool.size == 20 else 0):
         learn, test = pool.draw(range(40 * draw, 40 * (draw + 1)), 20)
         for shots in (1, 5):
@@ -180,16 +191,22 @@ def few_shot(model: meml.Model, images: Images, args: Namespace, device: torch.d
 def main(argv: list[str]) -> dict[str, Any]:
     parser = flags.Parser("beyond-images", __doc__)
     add = parser.add_argument
-    add("--rounds", type=flags.at_least(0), help="of clustering, after the contrastive one (default: 4)")
+    add("--rounds", type=flags.at_least(0), help="of clustering, after the contrastive one (default: 5)")
     add("--epochs", type=flags.at_least(1), help="a round (default: 4)")
+    add("--train-size", type=flags.at_least(8), help="train on this many images, taken at random (default: all)")
     add("--without", choices=INGREDIENTS, nargs="+", default=[], metavar="NAME", help=", ".join(INGREDIENTS))
     add("--meta-example", action="store_true", help="then learn MEML's attention, and pool each prototype with it")
     fusion_tasks.add_flags(parser, quick="one round, two epochs a round, and five draws", embedding=False)
     meml.add_test_flags(parser)
     args = parser.read(argv)
     args.method = "beyond.images"
-    flags.fill(args, rounds=1 if args.quick else 4, epochs=2 if args.quick else 4)
+    flags.fill(args, rounds=1 if args.quick else 5, epochs=2 if args.quick else 4)
     compute, data = choose_compute(args.device, args.precision), fusion_tasks.load_data(args)
+    if args.train_size:
+        if args.train_size > (count := len(data.train.pixels)):
+            raise UserError(f"--train-size is more than the {count:,} training images of {args.dataset}")
+        rows = default_rng(args.seed).permutation(count)[: args.train_size]
+        data.train = Images(data.train.pixels[rows], data.train.labels[rows])
     if not args.rounds and not args.meta_example:
         flags.refuse(args, ["clusters", *["without"] * ("ward" in args.without)], "when nothing is clustered")
     if not args.grey and "turns" in args.without:
@@ -204,8 +221,8 @@ def main(argv: list[str]) -> dict[str, Any]:
             train(model.features, pixels, args, run)
             if args.meta_example:
                 train_attention(model, pixels, args, run)
-            more = few_shot(model, getattr(data, args.split), args, compute.device) if args.ways else {}
-            meml.finish(model, data, args, run, {"classes": args.clusters, "model": model.state_dict()}, more)
+            checkpoint = {"classes": args.clusters, "model": model.state_dict()}
+            meml.finish(model, data, args, run, checkpoint, partial(few_shot, model, args))
     assert run.result
     print(image_results.table(run.result))
     return run.result

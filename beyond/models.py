@@ -86,6 +86,8 @@ def load_predictor(folder: Path, compute: Compute) -> Predictor:
 
 def meta_aug_predictor(folder: Path, compute: Compute) -> Predictor:
     config = Namespace(**read_result(folder, ("meta-aug", "pscl", "ss-mtl", "fscl"))["config"])
+    if vars(config).get("no_model"):
+        raise UserError(f"{folder} was run with --no-model, so it holds no weights to predict with")
     checkpoint = read_tensors(folder / "checkpoint.pt")
     model = meta_aug.Model(Encoder(str(folder / "encoder"), config.max_tokens, compute), len(checkpoint["classes"]))
     model.load_state_dict(checkpoint["model"] | model.encoder.state_dict(prefix="encoder."))

@@ -18,7 +18,7 @@ from torch import Tensor
 
 import meta_aug
 from beyond.features import DEFAULTS
-from common import Stream, TextTask, augment_text
+from common import Stream, TextTask, augment_text, sinkhorn
 from support import flags
 from support.encoder import Encoder, remembering
 from support.files import digest
@@ -34,13 +34,6 @@ UNLABELLED_WORTH, EARLIER_WORTH = 100, 10  # in labels: a class's unlabelled tex
 CHUNK = 256  # texts between checkpoints
 
 State = dict[str, Tensor]
-
-
-def balance(scores: Tensor) -> Tensor:
-    """A softmax over the classes (N, K), rescaled until every class has the same share of the texts (Sinkhorn)."""
-    for _ in range(15):
-        scores = scores.log_softmax(dim=1).log_softmax(dim=0)
-    return scores.softmax(dim=1)
 
 
 def main_directions(means: Tensor) -> Tensor:
@@ -72,7 +65,8 @@ def spread(features: Tensor, labels: Tensor, earlier: Tensor, without: list[str]
         means = means - means.mean(dim=0)
         means = means if "main-directions" in without else main_directions(means)
         scores = SHARPNESS * points[len(labels) :] @ means.T / (means.norm(dim=1).mean() + 1e-12)
-        shares = torch.cat([known, scores.softmax(dim=1) if "balance" in without else balance(scores)])
+        balanced = sinkhorn(scores.log_softmax(dim=1), 0 if "balance" in without else 15)  # each class an equal share
+        shares = torch.cat([known, balanced.exp()])
     return shares
 
 

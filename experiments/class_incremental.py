@@ -116,7 +116,7 @@ def train(s: Learner, test: Images, run: Run) -> list[list[float]]:
     args, (update, after) = s.args, METHODS[s.args.method]
     task_of = s.labels * TASKS // CLASSES
     history: list[list[float]] = []
-    state = {"model": s.model, "buffer": s.buffer, "kept": s.kept, "history": history}
+    state = {"model": s.model, "buffer": s.buffer, "kept": s, "history": history}
     for task in [TASKS - 1] if args.method == "joint" else range(TASKS):
         s.task = task
         own = np.flatnonzero(task_of <= s.task if args.method == "joint" else task_of == s.task)

@@ -127,6 +127,7 @@ def meta_train(model: meml.Model, sample: Callable[[Generator], Task], args: Nam
                 support = meml.hardest(judge, augmented_sets(task.support, rng), task.support_labels)
                 query = meml.hardest(judge, augmented_sets(task.query, rng), task.query_labels)
                 task = task._replace(support=support, query=query)
+                del judge  # its autograd nodes are on the default stream, where they would break a CUDA graph's capture
             tensors += task
         run.log(outer_step(*tensors))
 

@@ -44,7 +44,7 @@ CIFAR = Cost(None, "--train-size 100 --test-size 100 --epochs 1", (15, 0, 0.5))
 FEW_SHOT = Cost("--steps 400 --tasks 1 --test-tasks 200", "--steps 2 --tasks 1 --test-tasks 2", (6, 1, 0.15))
 TINY_TEXTS = "--encoder google/bert_uncased_L-2_H-128_A-2 --max-tokens 16 --train-size 80 --test-size 20"
 TEXTS = Cost("--quick", TINY_TEXTS, (5, 4.5, 0.3))
-IMAGE_RECIPE = Cost("", "--rounds 1 --epochs 1 --ways 2 --test-draws 1", (1, 14, 2))
+IMAGE_RECIPE = Cost("", "--train-size 500 --epochs 1 --split validation --ways 2 --test-draws 1", (1, 29, 0.6))
 TEXT_RECIPE = Cost("", TINY_TEXTS, (0.3, 0.4, 0.2))  # once the first of them has filled the cache
 
 IMAGE_METHODS = {  # the command, and its time against MEML's
@@ -55,11 +55,12 @@ IMAGE_METHODS = {  # the command, and its time against MEML's
 }
 TEXT_METHODS = {  # likewise, against Meta-Aug's
     "meta-aug": ("meta_aug.py", 1),
-    "pscl": ("baselines.py pscl", 0.2),
+    "literal": ("meta_aug.py --literal", 1),
+    "pscl": ("baselines.py pscl --literal", 0.3),  # a head that is set from prototypes would make it `frozen`
     "ss-mtl": ("baselines.py ss-mtl", 1),
     "frozen": ("baselines.py frozen", 0.15),
-    "no-augmentation": ("meta_aug.py --no-augmentation", 0.7),
     "trained-head": ("meta_aug.py --without prototype-head", 1),
+    "no-augmentation": ("meta_aug.py --without prototype-head --no-augmentation", 0.7),
     "head-labels": ("meta_aug.py --without prototype-head --no-prototype-labels", 1),
     "neither": ("meta_aug.py --without prototype-head --no-prototype-labels --no-augmentation", 0.7),
     "meta-none": ("meta_aug.py --meta-augmentation none", 1),
@@ -187,7 +188,7 @@ def image_recipe_runs() -> dict[str, Entry]:
     command = "-m beyond.images --dataset omniglot"
     runs = {"recipe-images": Entry(command, (IMAGE_RECIPE,))}
     for name, words in IMAGE_INGREDIENTS.items():
-        cost = IMAGE_RECIPE._replace(minutes=(0.5, 3, 2))
+        cost = IMAGE_RECIPE._replace(minutes=(0.5, 5, 0.6))
         runs[f"recipe-images-{name}"] = Entry(f"{command} --quick --ways 200 {words}".strip(), (cost,))
     return runs
 
@@ -197,6 +198,10 @@ RUNS = omniglot_runs() | colour_runs() | class_incremental_runs() | text_runs() 
 
 def is_embedding(name: str) -> bool:
     return name.endswith("-embedding")
+
+
+def trains_encoder(name: str) -> bool:
+    return bool(re.match(r"meta_aug.py|baselines.py (pscl|ss-mtl|fscl)", RUNS[name].command))
 
 
 def source_of(name: str) -> str | None:

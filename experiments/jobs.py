@@ -10,7 +10,6 @@ finish    the report, and then each run that did not finish, with its log
 import functools
 import itertools
 import math
-import os
 import shlex
 from argparse import Namespace
 from collections.abc import Callable
@@ -27,13 +26,13 @@ from experiments.records import Records
 from experiments.tables import tables
 from support import flags, text_sets
 from support.colour_sets import COPIES
+from support.device import usable_cores
 from support.encoder import load_pretrained
 from support.fingerprint import ROOT, fingerprint
+from support.flags import CACHE
 from support.messages import UserError, run_command, say
 from support.runs import differences
 from support.wordnet import require_wordnet
-
-CACHE = Path("runs/cache")
 
 
 class Job(NamedTuple):
@@ -55,6 +54,7 @@ def jobs(args: Namespace) -> list[Job]:
             words = [*grid.words(name, args.budget), "--seed", str(seed)]
             if source := grid.source_of(name):
                 words += ["--load", str(args.out / grid.folder(source, args.budget, seed))]
+            words += ["--no-model"] * grid.trains_encoder(name)  # or the whole grid would keep over 100 GB of them
             words += ["--data-dir", str(args.data_dir)] if args.data_dir else []
             words += ["--accept-new-code"] * args.accept_new_code
             folder = args.out / grid.folder(name, args.budget, seed)
@@ -69,7 +69,7 @@ def possible(args: Namespace, job: Job) -> bool:
 
 
 def data_folder(args: Namespace) -> Path:
-    return args.data_dir or Path(os.environ.get("DATA_DIR") or "data")
+    return args.data_dir or flags.data_folder()
 
 
 def list_jobs(args: Namespace) -> None:
@@ -138,7 +138,7 @@ def plan(args: Namespace) -> None:
     if not all(possible(args, job) for job in every):
         say(f"fusion-10 is left out: SlimageNet64 is not in {data_folder(args)}. docs/data.md says where to get it.")
     a_card = max(1, min(4, torch.cuda.get_device_properties(0).total_memory // 16e9)) if gpus else 0
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    cores = usable_cores()
     slots = args.jobs or int(min(cores, gpus * a_card or cores))
     minutes = sum(grid.minutes(job.name, args.budget, job.seed) for job in to_do.values())
     time = f"{minutes / 60:.0f} hours" if minutes > 120 else f"{math.ceil(minutes)} minutes"

@@ -93,6 +93,12 @@ class Learner:
         self.kept: dict[str, Tensor] = {}  # whatever else a method carries from step to step
         self.task, self.rng = 0, default_rng(args.seed)
 
+    def state_dict(self) -> dict[str, Tensor]:
+        return self.kept
+
+    def load_state_dict(self, kept: dict[str, Tensor]) -> None:
+        self.kept = {name: tensor.to(self.weights.device) for name, tensor in kept.items()}
+
     def batch(self, *rows: np.ndarray, augment: bool = True) -> tuple[Tensor, Tensor]:
         """Images in 0..1 and their labels. CIFAR-10 is shifted and mirrored."""
         joined = np.concatenate(rows)

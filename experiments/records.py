@@ -28,7 +28,7 @@ def mismatch(record: Record, name: str, budget: str, seed: str) -> str | None:
     if not method.startswith("--") and method != config.get("ablation", config.get("method")):
         return f"it is not {method}"
     wrong = [key for key, values in wanted.items() if not matches(config.get(key), values)]
-    wrong += [key for key in record.get("typed", []) if key not in {*wanted, "load", "precision"}]
+    wrong += [key for key in record.get("typed", []) if key not in {*wanted, "load", "precision", "no_model"}]
     return f"see its --{wrong[0].replace('_', '-')}" if wrong else None
 
 

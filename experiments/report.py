@@ -74,7 +74,7 @@ def notes(name: str, table: Table, records: Records) -> list[str]:
     entries = [grid.RUNS[run] for own in runs for run in (own, grid.source_of(own)) if run]
     added = [] if budget == "paper" else [getattr(cost, budget) for entry in entries for cost in entry.costs]
     size = f"Reduced by: {', '.join(f'`{flags}`' for flags in dict.fromkeys(added) if flags)}." if any(added) else ""
-    lines = [f"`bash run_all.sh --budget {budget} {name}`. {size}".strip()]
+    lines = [f"`bash run_all.sh --budget {budget} {name}`. {size}".strip(), *filter(None, [table.note])]
     if found := records.of(runs):
         encoders = {f"{c['encoder']} at {c['max_tokens']} tokens" for r in found if "encoder" in (c := r["config"])}
         machines = [machine for r in found for machine in (r["environment"], *r.get("earlier_environments", []))]
@@ -175,7 +175,8 @@ def latex(title: str, legend: str, sections: list[Section], page: Path) -> str:
             r"\begin{adjustbox}{max size={\linewidth}{0.9\textheight}}",
         ]
         lines += [rf"\begin{{tabular}}{{{'l' * len(section.rows[0])}}}", r"\toprule", head, r"\midrule", *rows]
-        lines += [r"\bottomrule", r"\end{tabular}", r"\end{adjustbox}", "", *map(tex, section.notes)]
+        lines += [r"\bottomrule", r"\end{tabular}", r"\end{adjustbox}", ""]
+        lines += [r"\begin{flushleft}\small", *map(tex, section.notes), r"\end{flushleft}"] * bool(section.notes)
         if section.picture:
             path = Path(os.path.relpath(section.picture, page.parent)).as_posix()
             lines += ["", rf"\includegraphics[width=0.8\linewidth]{{{path}}}"]

@@ -14,7 +14,7 @@ import meml
 from common import augmented_sets, groups
 from experiments.learner import CLASSES, TASKS, Learner
 from fusion_tasks import embed
-from support.device import send
+from support.device import in_fp32, send
 
 PER_TASK = CLASSES // TASKS
 
@@ -210,8 +210,9 @@ def fisher(s: Learner, rows: ndarray) -> Tensor:
         return F.cross_entropy(s.at(weights, image[None]), label[None])
 
     each, total = torch.func.vmap(torch.func.grad(loss), in_dims=(None, 0, 0)), torch.zeros_like(s.weights)
-    for part in np.array_split(rows, -(-len(rows) // 32)):
-        total += each(s.weights, *s.batch(part)).square().sum(dim=0)
+    with in_fp32(s.model):  # vmap cannot take a batch norm in bf16
+        for part in np.array_split(rows, -(-len(rows) // 32)):
+            total += each(s.weights, *s.batch(part)).square().sum(dim=0)
     return total / len(rows)
 
 

@@ -15,24 +15,18 @@ from numpy.random import Generator
 from torch import Tensor
 
 import fusion_tasks
+from common import sinkhorn
 from fusion_tasks import DeepCluster, embed, train_deepcluster
 from support import flags
 from support.messages import run_command
 from support.runs import Run
 
 
-def sinkhorn(scores: Tensor, iterations: int = 100) -> Tensor:
-    """Rescale `exp(scores)` (N, K) until each row sums to 1 and each column to N / K. Returns its logarithm."""
-    for _ in range(iterations):
-        scores = scores.log_softmax(dim=0).log_softmax(dim=1)
-    return scores
-
-
 @torch.no_grad()
 def self_label(model: DeepCluster, pixels: Tensor, rng: Generator) -> Tensor:
     """Eq. 10: the labels nearest to the network's own answers that split the images evenly. 25 is SeLa's lambda."""
     answers = model.top(embed(model, pixels).relu()).log_softmax(dim=1)
-    return sinkhorn(25 * answers).argmax(dim=1).cpu()
+    return sinkhorn(25 * answers, 100).argmax(dim=1).cpu()
 
 
 def train_sela(model: DeepCluster, pixels: Tensor, config: Namespace, run: Run) -> None:

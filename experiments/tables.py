@@ -1,7 +1,7 @@
 """The tables and figures: which runs each cell is made of, how, and what the paper printed there."""
 
 from collections.abc import Callable, Sequence
-from functools import partial
+from functools import cache, partial
 from statistics import mean
 from typing import Any, NamedTuple
 
@@ -27,6 +27,7 @@ class Table(NamedTuple):
     rows: dict[str, list[Cell | None]]
     picture: str = ""  # "scatter", "attention", or what the x axis of some curves shows
     xs: Sequence[int] = ()  # of the curves, which are the first columns
+    note: str = ""
 
     def runs(self) -> list[str]:
         return list(dict.fromkeys(run for row in self.rows.values() for cell in row if cell for run in cell.runs))
@@ -233,14 +234,17 @@ def sweep(title: str, axis: str, xs: Sequence[int], run_at: Callable[[int, int],
 
 def meta_aug_tables(budget: str) -> dict[str, Table]:
     orders, frozen = [1] if budget == "cpu" else list(ORDERS), {"Frozen": "frozen"}
-    methods = by_labels({"PSCL": "pscl", "Meta-Aug": "meta-aug", "SS-MTL": "ss-mtl"} | frozen) | {"FSCL": "fscl"}
-    parts = {"Meta-Aug": "meta-aug", "No augmentation": "no-augmentation", "A trained head": "trained-head"}
-    parts |= {"Its own pseudo-labels": "head-labels", "Those, and no augmentation": "neither"}
+    stems = {"PSCL": "pscl", "Meta-Aug as printed": "literal", "Meta-Aug": "meta-aug", "SS-MTL": "ss-mtl"}
+    methods = by_labels(stems | frozen) | {"FSCL": "fscl"}
+    parts = {"Both parts": "trained-head", "No augmentation": "no-augmentation"}
+    parts |= {"Pseudo-labels from the head": "head-labels", "Neither part": "neither"}
     strengths = {"None": "meta-none", "Weak": "meta-weak", "Strong": "meta-aug"}
-    return {
+    made = {
         "meta-aug-2": order_table("Meta-Aug's Table 2: accuracy", methods, orders),
         "meta-aug-3": forgetting_table(orders),
-        "meta-aug-4": order_table("Meta-Aug's Table 4: its parts", by_labels(parts | frozen), orders),
+        "meta-aug-4": order_table(
+            "Meta-Aug's Table 4: its parts, with a trained head", by_labels(parts | frozen), orders
+        ),
         "meta-aug-5": order_table(
             "Meta-Aug's Table 5: the outer loop's augmentation", by_labels(strengths | frozen), orders
         ),
@@ -257,6 +261,9 @@ def meta_aug_tables(budget: str) -> dict[str, Table]:
             lambda size, n: f"meta-aug-labels{n}-order1" if size == 5 else f"memory{size}-labels{n}",
         ),
     }
+    usual = "Except for PSCL and the rows marked as printed, our runs make the four deviations of docs/meta-aug.md."
+    notes = {"meta-aug-4": "Our runs make the deviations of docs/meta-aug.md, except for `prototype-head`."}
+    return {name: table._replace(note=notes.get(name, usual)) for name, table in made.items()}
 
 
 # Our recipes
@@ -288,6 +295,7 @@ def recipe_tables(budget: str) -> dict[str, Table]:
     }
 
 
+@cache
 def tables(budget: str) -> dict[str, Table]:
     """Those that the budget can make, by name."""
     every = fusion_tables(budget) | meta_aug_tables(budget) | recipe_tables(budget)

@@ -4,7 +4,8 @@ import os
 import platform
 import sys
 import warnings
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
@@ -46,6 +47,21 @@ class Compute:
         return model.to(self.device)
 
 
+@contextmanager
+def in_fp32(model: nn.Module) -> Iterator[None]:
+    lowered = [module for module in model.modules() if isinstance(module, Layers) and module.bf16]
+    for module in lowered:
+        module.bf16 = False
+    yield
+    for module in lowered:
+        module.bf16 = True
+
+
+def usable_cores() -> int:
+    """On a cluster, those that this job was given."""
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
 def native_bf16(device: torch.device) -> bool:
     """Whether the processor has bf16 instructions. Without them PyTorch emulates it, about 18 times slower."""
     if device.type == "cuda":
@@ -65,6 +81,7 @@ def choose_compute(name: str | None, precision: str) -> Compute:
     if device.type == "cuda":
         torch.cuda.set_device(device)
         torch.backends.cudnn.allow_tf32 = False  # so that fp32 means fp32
+        torch.backends.cuda.enable_cudnn_sdp(False)  # it plans anew for each shape, and batches of texts all differ
         warnings.filterwarnings("ignore", ".*capturable=True")  # `adam` also takes steps outside of a graph
     torch.set_flush_denormal(True)  # Adam's moments decay into denormals, which some processors are very slow at
     return Compute(device, native_bf16(device) if precision == "auto" else precision == "bf16")

@@ -11,6 +11,7 @@ def name(config: dict[str, Any]) -> str:
         return f"frozen {config['features']}"
     if config["method"] == "beyond.images":
         changes = "".join(f", without {name}" for name in config["without"]) + ", meta-example" * config["meta_example"]
+        changes += f", on {config['train_size']:,} images" if config.get("train_size") else ""
         return f"beyond.images, 1 + {config['rounds']} rounds of {config['epochs']} epochs{changes}"
     method = ("Oracle " if config["oracle"] else "") + ("MEMLX" if config.get("memlx") else config["method"].upper())
     return f"{method} ({config['ablation']})" if config.get("ablation") else method

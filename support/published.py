@@ -61,13 +61,14 @@ META_AUG: dict[str, tuple[float, ...]] = {
     "ss-mtl-labels5": (61.5, 62.8, 61.8, 62.0),
     "fscl": (63.2, 66.3, 65.8, 60.5),
 }
+META_AUG |= {f"literal-labels{n}": META_AUG[f"meta-aug-labels{n}"] for n in (1, 5)}
 
 # Meta-Aug, Tables 2, 4 and 5: the mean of the four orders, with 1 label a class and with 5
 META_AUG_MEANS = {"fscl": 64.0} | {
     f"{name}-labels{labels}": value
     for name, row in {
         "pscl": (7.1, 7.4),
-        "meta-aug": (57.5, 58.6),
+        **dict.fromkeys(("meta-aug", "literal", "trained-head"), (57.5, 58.6)),
         "ss-mtl": (61.1, 62.0),
         "no-augmentation": (50.4, 52.9),
         "head-labels": (51.8, 50.7),

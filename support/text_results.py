@@ -38,7 +38,7 @@ def table(result: dict[str, Any]) -> str:
     if result["metrics"]:
         rows = [*result["history"][-1]["accuracy"].items(), ("accuracy", result["metrics"]["accuracy"])]
         paper = published.META_AUG.get(config["method"] + f"-labels{config['labels']}" * bool(config["labels"]))
-        if paper and config["order"] and config["split"] == "test" and not ablations(config):
+        if paper and config["order"] and config["split"] == "test" and ablations(config) in ([], ["--literal"]):
             rows.append(("paper (BERT-base, full size)", paper[config["order"] - 1]))
         width = max(len(name) for name, _ in rows)
         lines += [f"{name:<{width}} {value:5.1f}" for name, value in rows]

@@ -154,6 +154,10 @@ def test_a_meta_aug_run_predicts_as_it_was_scored(tiny_encoder):
     files = tiny.write_task("a.csv", TOPICS, 1, 20), tiny.write_task("b.csv", TOPICS, 20, 0)
     argv = f"--tasks {files[0]} --test {files[1]} --encoder {tiny_encoder} --no-synonyms --precision fp32 --out run"
     assert meta_aug.main(argv.split())["metrics"]["accuracy"] == pytest.approx(beyond.test("run", files[1]).accuracy)
+    meta_aug.main([*argv.split(), "--no-model", "--out", "bare"])
+    assert not Path("bare/encoder").exists()
+    with pytest.raises(UserError, match="bare was run with --no-model"):
+        beyond.test("bare", files[1])
 
 
 @pytest.mark.parametrize(

@@ -18,6 +18,7 @@ from common import Images
 from experiments import class_incremental, rivals, search
 from experiments.learner import Buffer, Learner, build_model
 from support import image_sets
+from support.device import Layers
 from support.files import read_tensors
 from support.messages import UserError
 from tests import plain_images as plain
@@ -97,6 +98,16 @@ def test_ewcs_fisher_is_a_sum_over_examples_and_its_pull_is_the_penaltys_gradien
     s.weights += 0.1 * torch.randn_like(s.weights)
     penalty = 90 * (each.mean(0) * (torch.nn.utils.parameters_to_vector(s.parameters) - s.kept["weights"]) ** 2).sum()
     torch.testing.assert_close(rivals.pull_back(s), s.gradient(penalty))
+
+
+def test_ewcs_fisher_takes_a_network_with_batch_norm_in_bf16():
+    s = learner("ewc")
+    s.model.features = Layers(torch.nn.Conv2d(1, 100, 28), torch.nn.BatchNorm2d(100), torch.nn.Flatten())
+    s = Learner(s.model, Images(s.pixels, s.labels), s.args)
+    plain = rivals.fisher(s, np.arange(4))
+    s.model.features.bf16 = True
+    assert torch.equal(rivals.fisher(s, np.arange(4)), plain)
+    assert s.model.features.bf16
 
 
 def test_sis_path_adds_up_to_the_fall_in_the_loss():

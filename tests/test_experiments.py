@@ -16,7 +16,7 @@ from PIL import Image
 
 import common
 import meml
-from experiments import ablations, few_shot, sela
+from experiments import ablations, few_shot
 from support import colour_sets
 from support.files import read_tensors
 from support.messages import UserError
@@ -118,7 +118,7 @@ def test_a_grey_model_is_tested_on_colour_photos_and_the_reverse(photos):
 
 
 def test_sinkhorns_marginals_are_even():
-    plan = sela.sinkhorn(3 * torch.randn(60, 4) + torch.tensor([9, 0, 0, -9])).exp()
+    plan = common.sinkhorn(3 * torch.randn(60, 4) + torch.tensor([9, 0, 0, -9]), 100).exp()
     torch.testing.assert_close(plan.sum(1), torch.ones(60))
     torch.testing.assert_close(plan.sum(0), torch.full((4,), 15.0), atol=1e-2, rtol=0)
 

@@ -109,7 +109,8 @@ def test_few_shot_scores_of_separable_classes():
     labels = np.arange(20).repeat(20)
     data = Images(F.one_hot(torch.from_numpy(labels)).byte(), labels)
     model, args = meml.Model(torch.nn.Identity(), torch.nn.Sequential()), Namespace(seed=0, test_draws=2)
-    assert images.few_shot(model, data, args, torch.device("cpu")) == {"1-shot@20": [100] * 2, "5-shot@20": [100] * 2}
+    pool = meml.Pool(model, data, [0], torch.device("cpu"))
+    assert images.few_shot(model, args, pool) == {"1-shot@20": [100] * 2, "5-shot@20": [100] * 2}
 
 
 def test_contrastive_loss_against_a_loop():
