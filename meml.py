@@ -404,20 +404,14 @@ def fill_test_flags(args: Namespace, data: Splits, *, optional: bool) -> None:
 
 
 def finish(
-    model: Model,
-    data: Splits,
-    args: Namespace,
-    run: Run,
-    checkpoint: object,
-    more: Callable | None = None,
-    **details: Any,
+    model: Model, data: Splits, args: Namespace, run: Run, saved: object, more: Callable | None = None, **details: Any
 ) -> None:
-    """Meta-test, and write the result."""
+    """Meta-test, and write the result. `saved` becomes the checkpoint."""
     draws, rates = meta_test(model, data, args, run, more)
     details["metrics"] = {name: round(float(np.mean(values)), 2) for name, values in draws.items()}
     details |= {"intervals": {name: interval(values) for name, values in draws.items()}, "rates": rates, "draws": draws}
     image_results.draw(run.identity | details, run.folder)
-    run.finish(checkpoint=checkpoint, **details)
+    run.finish(checkpoint=saved, **details)
 
 
 def train_and_test(args: Namespace, method: Method) -> Run:

@@ -96,7 +96,7 @@ def test_ward_finds_clusters_that_no_neighbour_links():
 
 def test_every_ingredient_of_the_image_recipe_changes_its_features(photos):
     argv = [*f"--dataset {photos} --grey --rounds 1 --epochs 1 --test-draws 1 --no-finetune".split(), *EXACT]
-    changes = [[], ["--meta-example"], *(["--without", name] for name in images.INGREDIENTS)]
+    changes = [[], ["--meta-example"], ["--train-size", "40"], *(["--without", name] for name in images.INGREDIENTS)]
     sums, probe = set(), torch.rand(1, 1, 28, 28)
     for number, words in enumerate(changes):
         images.main([*argv, *words, "--clusters", "30", "--out", f"run{number}"])
