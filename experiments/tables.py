@@ -191,14 +191,21 @@ def fusion_tables(budget: str) -> dict[str, Table]:
 def order_table(title: str, stems: dict[str, str], orders: Sequence[int]) -> Table:
     """The accuracy on each order, and with several their mean."""
     rows: dict[str, list[Cell | None]] = {}
+    # For its ablations the paper gives means alone. Without a column of means, those stand beside our one order.
+    means_alone = len(orders) == 1 and any(
+        s in published.META_AUG_MEANS and s not in published.META_AUG for s in stems.values()
+    )
     for label, stem in stems.items():
         runs, paper = [f"{stem}-order{order}" for order in orders], published.META_AUG.get(stem)
+        if means_alone and stem in published.META_AUG_MEANS:
+            paper = (published.META_AUG_MEANS[stem],)
         rows[label] = [
             Cell((run,), accuracy, paper[i - 1] if paper else None) for run, i in zip(runs, orders, strict=True)
         ]
         if len(orders) > 1:
             rows[label].append(Cell(tuple(runs), accuracy, published.META_AUG_MEANS.get(stem)))
-    return Table(title, [f"order {order}" for order in orders] + ["mean"] * (len(orders) > 1), rows)
+    columns = [f"order {order}" + " [the mean of four]" * bool(means_alone) for order in orders]
+    return Table(title, columns + ["mean"] * (len(orders) > 1), rows)
 
 
 def by_labels(stems: dict[str, str]) -> dict[str, str]:
