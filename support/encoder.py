@@ -2,6 +2,7 @@
 
 import sqlite3
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -24,16 +25,27 @@ def load_pretrained(name: str, reads: str) -> tuple[Any, Any]:
     transformers.logging.set_verbosity_error()  # unused pretraining heads are no news
     transformers.logging.disable_progress_bar()
     kind, preparer = ("a text", "AutoTokenizer") if reads == "input_ids" else ("an image", "AutoImageProcessor")
-    try:
+
+    def load(**options: Any) -> tuple[Any, Any]:
         with torch.random.fork_rng([]):
             torch.manual_seed(0)  # for a pooler that the files lack, which we never use
-            options: dict[str, Any] = {"dtype": torch.float32, "trust_remote_code": False, "output_loading_info": True}
-            model, report = transformers.AutoModel.from_pretrained(name, **options)
+            model, report = transformers.AutoModel.from_pretrained(
+                name, dtype=torch.float32, output_loading_info=True, **options
+            )
         if model.main_input_name != reads:
             raise ValueError(f"it is not {kind} encoder")
         if missing := sorted(key for key in report["missing_keys"] if not key.startswith(("pooler", "decoder"))):
             raise ValueError(f"it lacks weights for {missing[0]}")
-        return model.eval(), getattr(transformers, preparer).from_pretrained(name, trust_remote_code=False)
+        prepare = getattr(transformers, preparer).from_pretrained(name, **options)
+        if reads == "input_ids" and len(prepare) <= len(prepare.all_special_ids):
+            raise ValueError("its tokenizer's files are missing")
+        return model.eval(), prepare
+
+    # A copy on disk comes first. Without a network, asking the hub about it takes minutes of retries.
+    with suppress(Exception):
+        return load(trust_remote_code=False, local_files_only=True)
+    try:
+        return load(trust_remote_code=False)
     except Exception as error:  # the library raises a dozen kinds, depending on what is missing or damaged
         raise UserError(f"cannot load the encoder {name}: {first_line(error)}") from error
 
@@ -44,8 +56,6 @@ class Encoder(nn.Module):
     def __init__(self, name: str, max_tokens: int, compute: Compute) -> None:
         super().__init__()
         model, self.tokenizer = load_pretrained(name, "input_ids")
-        if len(self.tokenizer) <= len(self.tokenizer.all_special_ids):
-            raise UserError(f"cannot load the encoder {name}: its tokenizer's files are missing")
         limit = min(self.tokenizer.model_max_length, getattr(model.config, "max_position_embeddings", max_tokens))
         if max_tokens > limit > 0:
             raise UserError(f"{name} takes at most {limit} tokens: lower --max-tokens")
