@@ -1,7 +1,7 @@
 """Meta-Aug: learn text classification tasks one after another, each from a few labels and much unlabelled text.
 
 "Semi-supervised Continual Learning with Meta Self-training and Consistency Regularization" (anonymous ACL
-submission). Equation and line numbers are the paper's. On our short streams, Algorithm 1 as printed is worse than no
+submission). Equation and line numbers are the paper's. On our short streams, Algorithm 1 as printed does not beat no
 training, so the default makes four deviations. Each is marked below, and docs/meta-aug.md has what each is worth.
 
     python meta_aug.py --order 1 --labels 5                    # Table 2: BERT-base, for a GPU
