@@ -40,7 +40,7 @@ ACAI = Cost("", "--embedding-steps 2 --clusters 50", (0, 0, 0))
 OWN_EMBEDDING = Cost("--embedding deepcluster --embedding-steps 200", ACAI.smoke, (1, 1.5, 0.3))
 DEEPCLUSTER = Cost("--embedding-steps 200", "--embedding-steps 1", (0, 0, 0))
 MNIST = Cost("", "--train-size 500 --test-size 200", (0.3, 0.3, 0.1))
-CIFAR = Cost(None, "--train-size 100 --test-size 100 --epochs 1", (15, 0, 0.5))
+CIFAR = Cost(None, "--train-size 100 --test-size 100 --epochs 1", (15, 0, 0.7))
 FEW_SHOT = Cost("--steps 400 --tasks 1 --test-tasks 200", "--steps 2 --tasks 1 --test-tasks 2", (6, 1, 0.15))
 TINY_TEXTS = "--encoder google/bert_uncased_L-2_H-128_A-2 --max-tokens 16 --train-size 80 --test-size 20"
 TEXTS = Cost("--quick", TINY_TEXTS, (5, 4.5, 0.3))
@@ -149,7 +149,9 @@ def class_incremental_runs() -> dict[str, Entry]:
     for dataset, cost in {"mnist": MNIST, "cifar10": CIFAR}.items():
         for method in METHODS:
             command = f"-m experiments.class_incremental {method} --dataset {dataset}"
-            costs = (cost.times({"mer": 5, "gem": 3, "hal": 2, "memlx": 2}.get(method, 1)),)
+            costs: tuple[Cost, ...] = (cost.times({"mer": 5, "gem": 3, "hal": 2, "memlx": 2}.get(method, 1)),)
+            if method == "ewc":  # after ten steps the gradients are still large, and the paper's penalty diverges
+                costs += (Cost("", "--alpha 1", (0, 0, 0)),)
             if method in NO_BUFFER:
                 runs[f"{dataset}-{method}"] = Entry(command, costs)
             for buffer in () if method in NO_BUFFER or (dataset, method) == ("cifar10", "mer") else BUFFERS:
