@@ -43,7 +43,7 @@ MNIST = Cost("", "--train-size 500 --test-size 200", (0.3, 0.3, 0.1))
 CIFAR = Cost(None, "--train-size 100 --test-size 100 --epochs 1", (15, 0, 0.7))
 FEW_SHOT = Cost("--steps 400 --tasks 1 --test-tasks 200", "--steps 2 --tasks 1 --test-tasks 2", (6, 1, 0.15))
 TINY_TEXTS = "--encoder google/bert_uncased_L-2_H-128_A-2 --max-tokens 16 --train-size 80 --test-size 20"
-TEXTS = Cost("--quick", TINY_TEXTS, (5, 4.5, 0.3))
+TEXTS = Cost("--quick", TINY_TEXTS, (5, 5, 0.2))
 IMAGE_RECIPE = Cost("", "--train-size 500 --epochs 1 --split validation --ways 2 --test-draws 1", (1, 29, 0.6))
 TEXT_RECIPE = Cost("", TINY_TEXTS, (0.3, 0.4, 0.2))  # once the first of them has filled the cache
 
