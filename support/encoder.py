@@ -26,7 +26,8 @@ def load_pretrained(name: str, reads: str) -> tuple[Any, Any]:
     transformers.logging.disable_progress_bar()
     kind, preparer = ("a text", "AutoTokenizer") if reads == "input_ids" else ("an image", "AutoImageProcessor")
 
-    def load(**options: Any) -> tuple[Any, Any]:
+    def load(*, local: bool) -> tuple[Any, Any]:
+        options: dict[str, Any] = {"trust_remote_code": False, "local_files_only": local}
         with torch.random.fork_rng([]):
             torch.manual_seed(0)  # for a pooler that the files lack, which we never use
             model, report = transformers.AutoModel.from_pretrained(
@@ -43,9 +44,9 @@ def load_pretrained(name: str, reads: str) -> tuple[Any, Any]:
 
     # A copy on disk comes first. Without a network, asking the hub about it takes minutes of retries.
     with suppress(Exception):
-        return load(trust_remote_code=False, local_files_only=True)
+        return load(local=True)
     try:
-        return load(trust_remote_code=False)
+        return load(local=False)
     except Exception as error:  # the library raises a dozen kinds, depending on what is missing or damaged
         raise UserError(f"cannot load the encoder {name}: {first_line(error)}") from error
 
