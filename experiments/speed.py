@@ -37,7 +37,6 @@ import baselines
 import meml
 import meta_aug
 from common import Images, augmented_sets, groups
-from experiments import speed_commands
 from fusion_tasks import Tasks
 from support import flags, text_sets
 from support.device import Compute, adam, choose_compute, describe, peak_megabytes
@@ -45,7 +44,12 @@ from support.encoder import Encoder
 from support.fingerprint import ROOT
 from support.messages import UserError, run_command
 from support.runs import Run
-from tests import plain_images, plain_texts
+
+try:
+    from experiments import speed_commands
+    from tests import plain_images, plain_texts
+except ImportError:
+    sys.exit("error: the benchmark needs the tests folder of a checkout. Run it there: bash run_all.sh speed")
 
 OMNIGLOT = argparse.Namespace(grey=True, filters=256)
 TEXT = argparse.Namespace(
