@@ -106,7 +106,5 @@ STRONGER = dict.fromkeys(("MEML", "MEMLX"), ("ER, tuned", "DER++, tuned"))
 CLAIMS = {
     "FUSION": [*meta_learning_claims(), *ablation_claims(), *class_incremental_claims()],
     "Meta-Aug": list(meta_aug_claims()),
-    "Not the paper's claims: rivals that are tuned as MEML is": list(
-        rehearsal_claims("MNIST", "fusion-4-mnist", STRONGER)
-    ),
+    "Our own, against rivals that are tuned as MEML is": list(rehearsal_claims("MNIST", "fusion-4-mnist", STRONGER)),
 }

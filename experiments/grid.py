@@ -203,7 +203,8 @@ def is_embedding(name: str) -> bool:
 
 
 def trains_encoder(name: str) -> bool:
-    return bool(re.match(r"meta_aug.py|baselines.py (pscl|ss-mtl|fscl)", RUNS[name].command))
+    script, method, *_ = RUNS[name].command.split()
+    return script == "meta_aug.py" or method in ("pscl", "ss-mtl", "fscl")
 
 
 def source_of(name: str) -> str | None:

@@ -9,7 +9,6 @@ finish    the report, and then each run that did not finish, with its log
 
 import functools
 import itertools
-import math
 import shlex
 from argparse import Namespace
 from collections.abc import Callable
@@ -141,7 +140,7 @@ def plan(args: Namespace) -> None:
     cores = usable_cores()
     slots = args.jobs or int(min(cores, gpus * a_card or cores))
     minutes = sum(grid.minutes(job.name, args.budget, job.seed) for job in to_do.values())
-    time = f"{minutes / 60:.0f} hours" if minutes > 120 else f"{max(2, math.ceil(minutes))} minutes"
+    time = f"{minutes / 60:.0f} hours" if minutes > 120 else f"{minutes:.0f} minutes" if minutes > 1.5 else "a minute"
     took = f"A guess, never timed: {time} of one H100" if args.budget == "paper" else f"About {time} of one CPU core"
     where = "" if args.cluster else f", {slots} at a time"
     say(f"{len(to_do)} of {len(every)} runs are to do{where}." + f" {took}, in all." * bool(to_do))

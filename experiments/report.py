@@ -7,6 +7,7 @@ bash run_all.sh report --out docs/records --to docs/results.md
 
 import os
 import re
+from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
 from statistics import mean, stdev
@@ -63,8 +64,8 @@ def row_label(label: str, row: list[Cell | None], records: Records) -> str:
     )
 
 
-def copies(table: Table, records: Records) -> list[str]:
-    found = records.of(table.runs())
+def copies(runs: list[str], records: Records) -> list[str]:
+    found = records.of(runs)
     return sorted({part["data"]["copy"] for record in found for part in (record, record.get("trained", record))})
 
 
@@ -83,13 +84,13 @@ def notes(name: str, table: Table, records: Records) -> list[str]:
             + f", {m['instructions']}, threads: {m['threads']}" * (m["device"] == "cpu")
             for m in machines
         }
-        parts = {"Data": set(copies(table, records)), "Encoder": encoders, "Hardware": hardware}
+        parts = {"Data": set(copies(runs, records)), "Encoder": encoders, "Hardware": hardware}
         lines.append(" ".join(f"{what}: {'; '.join(sorted(items))}." for what, items in parts.items() if items))
     return lines
 
 
 def draw(table: Table, records: Records, path: Path) -> Path | None:
-    title = f"{table.title}\n{records.budget} budget; {'; '.join(copies(table, records))}"
+    title = f"{table.title}\n{records.budget} budget; {'; '.join(copies(table.runs(), records))}"
     rows = {
         row_label(label, row, records): [list(records.by_seed(cell).values()) if cell else [] for cell in row]
         for label, row in table.rows.items()
@@ -130,22 +131,32 @@ def result_sections(names: list[str], shelves: list[Records], page: Path) -> Ite
 
 
 def claim_rows(claim: claims.Claim, shelves: list[Records]) -> Iterator[list[str]]:
+    """A row for each budget at which both sides have been run."""
     for table, records in budgets_of(claim.table, shelves):
-        first, second, *controls = (records.by_seed(cell) for cell in claim.cells(table))
+        cells = claim.cells(table)
+        first, second, *controls = map(records.by_seed, cells)
         gap = compare.paired(first, second)
         text = compare.verdict(first, second, controls, ("**held**", "**reversed**"))
         if claim.within and not text.startswith("untested"):
             size = abs(gap.mean) if claim.either_way else gap.mean
             sure = abs(size - claim.within) > gap.interval
             text = "unclear" if not sure else "**held**" if size < claim.within else "**failed**"
-        where = f"{claim.table}, {records.budget} budget, {table.columns[claim.columns[0]]}"
-        yield [claim.text, where, "; ".join(copies(table, records)), str(gap), text]
+        if gap.seeds:
+            where = f"{claim.table}, {records.budget} budget, {table.columns[claim.columns[0]]}"
+            yield [claim.text, where, "; ".join(copies([*cells[0].runs, *cells[1].runs], records)), str(gap), text]
 
 
 def claim_sections(names: list[str], shelves: list[Records]) -> Iterator[Section]:
+    """The verdicts come first, and the claims that have not been run last."""
     for title, listed in claims.CLAIMS.items():
-        if rows := [row for claim in listed if claim.table in names for row in claim_rows(claim, shelves)]:
-            yield Section(title, [["Claim", "Measured on", "Data", "Difference", "Verdict"], *rows], [])
+        rows = []
+        for claim in (claim for claim in listed if claim.table in names):
+            rows += list(claim_rows(claim, shelves)) or [[claim.text, claim.table, "", "-", "untested: not run"]]
+        rows.sort(key=lambda row: (row[-1].startswith("untested"), row[-2] == "-"))
+        counts = Counter(row[-1].strip("*").partition(":")[0] for row in rows)
+        if rows:
+            header = ["Claim", "Measured on", "Data", "Difference", "Verdict"]
+            yield Section(f"{title}: {', '.join(f'{n} {word}' for word, n in counts.items())}", [header, *rows], [])
 
 
 def markdown(title: str, legend: str, sections: list[Section], page: Path) -> str:

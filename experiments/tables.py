@@ -83,14 +83,18 @@ def transfer(source: str, title: str, target: str) -> dict[str, str]:
 
 
 def cost_table() -> Table:
-    readers = (lambda r: r["seconds"]["meta-train"] / 60, lambda r: r.get("megabytes", {}).get("meta-train"))
+    def minutes(record: Record) -> float | None:
+        return None if "earlier_environments" in record else record["seconds"]["meta-train"] / 60
+
+    readers = (minutes, lambda record: record.get("megabytes", {}).get("meta-train"))
     rows: dict[str, list[Cell | None]] = {}
     for name in ("oml", "meml", "memlx"):
         runs = (f"omniglot-{name}", f"mini_imagenet-{name}")
         pairs = (zip(readers, published.FUSION_3[run], strict=True) for run in runs)
         rows[NAMES[name]] = [Cell((run,), *pair) for run, both in zip(runs, pairs, strict=True) for pair in both]
     columns = [f"{dataset}, {unit}" for dataset in ("Omniglot", "Mini-ImageNet") for unit in ("minutes", "peak MB")]
-    return Table("FUSION's Table 3: the cost of meta-training", columns, rows)
+    note = "A run that changed machines or threads on the way has no time."
+    return Table("FUSION's Table 3: the cost of meta-training", columns, rows, note=note)
 
 
 def class_incremental_table(title: str, dataset: str) -> Table:

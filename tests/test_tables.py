@@ -167,6 +167,21 @@ def test_a_verdict_needs_three_seeds_that_beat_the_control(capsys, ours, rival, 
     )
 
 
+def test_the_claims_page_counts_its_verdicts_and_lists_what_was_not_run_last():
+    for name, scores in {
+        "mnist-memlx-500": (62, 72, 82.5),
+        "mnist-er-500": (60, 70, 80),
+        "mnist-sgd": (1, 1, 1),
+    }.items():
+        for seed, score in enumerate(scores):
+            write_record(name, "paper", seed, score)
+    jobs.main(["report", "--to", "results.md", "fusion-4-mnist"])
+    lines = Path("claims.md").read_text().splitlines()
+    start = lines.index("## FUSION: 1 held, 14 untested")
+    assert lines[start + 4].startswith("| MEMLX, tuned, beats ER on Sequential MNIST, buffer 500")
+    assert lines[start + 5].endswith("| untested: not run |")
+
+
 def test_runs_that_do_not_pair_are_refused():
     ours = [write_record("mnist-meml-200", "paper", 0, 80), write_record("mnist-meml-200", "paper", 1, 80, lr=9)]
     with pytest.raises(UserError, match="more than its seed: in lr"):
