@@ -177,8 +177,16 @@ def shift_and_mirror(images: Tensor, rng: Generator) -> Tensor:
 def resample(images: Tensor, affine: np.ndarray, outside: str = "border") -> Tensor:
     """Read each image through its own map (2, 3, N) from output to input positions, which run from -1 to 1."""
     theta = send(affine.astype(np.float32).transpose(2, 0, 1), images.device)
-    grid = F.affine_grid(theta, list(images.shape), align_corners=False)
-    return F.grid_sample(images, grid, padding_mode=outside, align_corners=False)
+    height, width = images.shape[2:]
+    grid = theta @ pixel_centres(height, width, images.device)  # as `F.affine_grid`, in a fifth of its time
+    return F.grid_sample(images, grid.mT.unflatten(1, (height, width)), padding_mode=outside, align_corners=False)
+
+
+@functools.cache
+def pixel_centres(height: int, width: int, device: torch.device) -> Tensor:
+    """A column (x, y, 1) for each pixel."""
+    grid = F.affine_grid(torch.eye(2, 3, device=device)[None], [1, 1, height, width], align_corners=False)
+    return F.pad(grid.view(-1, 2), (0, 1), value=1).T.contiguous()
 
 
 def augmented_sets(images: Tensor, rng: Generator) -> Tensor:

@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+import torch.nn.functional as F
 from numpy.random import default_rng
 
 import common
@@ -177,3 +178,11 @@ def test_jitter_moves_the_hue_by_about_0_02_at_most():
         np.array([colorsys.rgb_to_hsv(*rgb)[0] for rgb in jittered.tolist()]) - colorsys.rgb_to_hsv(*colour.tolist())[0]
     )
     assert 0.015 < np.abs(shifts).max() < 0.024
+
+
+@pytest.mark.parametrize("outside", ["border", "zeros"])
+def test_resampling_is_the_librarys(outside):
+    images, affine = torch.rand(5, 3, 9, 14), default_rng(0).normal(size=(2, 3, 5))
+    grid = F.affine_grid(torch.tensor(affine).float().permute(2, 0, 1), list(images.shape), align_corners=False)
+    expected = F.grid_sample(images, grid, padding_mode=outside, align_corners=False)
+    assert torch.allclose(common.resample(images, affine, outside), expected, atol=1e-5)
