@@ -16,7 +16,7 @@ from support.messages import UserError, first_line, progress
 
 MAX_PIXELS = 250_000_000  # the largest phone cameras have 200 million
 SUFFIXES = {".png", ".jpg", ".jpeg", ".jpe", ".jfif", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".avif"}
-SUFFIXES |= {".pbm", ".pgm", ".ppm"}
+SUFFIXES |= {".pbm", ".pgm", ".pnm", ".ppm"}
 SUFFIXES |= {".heic", ".heif"}  # Pillow cannot read these, but they are photos: refuse them, never skip them
 
 
