@@ -1,6 +1,7 @@
 """What the two papers claim, each as a comparison of two cells of a table."""
 
 from collections.abc import Iterator, Mapping
+from itertools import product
 from typing import NamedTuple
 
 from experiments.class_incremental import BUFFERS
@@ -75,8 +76,8 @@ def class_incremental_claims() -> Iterator[Claim]:
     yield from rehearsal_claims(
         "CIFAR-10", "fusion-4-cifar10", {"MEML": ("ER", "GEM", "HAL", "iCaRL"), "MEMLX": ("ER",)}
     )
-    for name in ("GEM", "MER"):
-        yield Claim(f"{name} takes longer than MEML", "fusion-figure-3", name, "MEML", (), (0, 0))
+    for ours, rival in product(("MEML", "MEMLX"), ("GEM", "MER")):
+        yield Claim(f"{rival} takes longer than {ours}", "fusion-figure-3", rival, ours, (), (0, 0))
 
 
 def meta_aug_claims() -> Iterator[Claim]:
@@ -91,9 +92,7 @@ def meta_aug_claims() -> Iterator[Claim]:
     yield claim("As printed, Meta-Aug beats `frozen`", "2", "Meta-Aug as printed", "Frozen")._replace(controls=())
     yield claim("All tasks at once gain under 4 points", "2", "SS-MTL", "Meta-Aug")._replace(within=4)
     yield claim("Every label gains under 6 points (the paper: 5.4)", "2", "FSCL", "Meta-Aug")._replace(within=6)
-    yield claim("Meta-Aug forgets less than PSCL, so it ends higher", "2", "Meta-Aug", "PSCL")._replace(
-        controls=FROZEN[:1]
-    )
+    yield claim("Meta-Aug ends higher than PSCL", "2", "Meta-Aug", "PSCL")._replace(controls=FROZEN[:1])
     yield claim("Augmentation helps", "4", "Both parts", "No augmentation")
     yield claim("Prototypes give better pseudo-labels than the head", "4", "Both parts", "Pseudo-labels from the head")
     yield claim("Strong augmentation in the outer loop beats none", "5", "Strong", "None")

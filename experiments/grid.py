@@ -49,7 +49,7 @@ TEXT_RECIPE = Cost("", TINY_TEXTS, (0.3, 0.4, 0.2))  # once the first of them ha
 
 IMAGE_METHODS = {  # the command, and its time against MEML's
     "oml": ("baselines.py oml", 2.5),
-    "anml": ("baselines.py anml", 6),
+    "anml": ("baselines.py anml", 8),
     "meml": ("meml.py", 1),
     "memlx": ("meml.py --memlx", 1.8),
 }

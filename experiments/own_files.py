@@ -3,6 +3,7 @@
     python -m experiments.own_files photos     # CUB's 50 test classes in five steps, from 5 photos each
     python -m experiments.own_files months     # six skewed months of DBpedia
 
+`photos` downloads nothing: it reads class folders from cub/test or cub2010/test in the data folder.
 Each stream is drawn ten times from features that are computed once. The figures are means and standard deviations.
 """
 

@@ -56,12 +56,9 @@ def cell_text(cell: Cell | None, records: Records) -> str:
 
 def row_label(label: str, row: list[Cell | None], records: Records) -> str:
     """With the number of clusters, which depends on the copy of the data."""
-    found = records.of(next(cell for cell in row if cell).runs[:1])
-    return (
-        f"{label}, k = {found[0]['clusters']['count']}"
-        if found and found[0].get("clusters") and "k = " not in label
-        else label
-    )
+    found = records.of([cell.runs[0] for cell in row if cell])
+    counts = dict.fromkeys(str(record["clusters"]["count"]) for record in found if record.get("clusters"))
+    return f"{label}, k = {' and '.join(counts)}" if counts and "k = " not in label else label
 
 
 def copies(runs: list[str], records: Records) -> list[str]:
@@ -160,7 +157,7 @@ def claim_sections(names: list[str], shelves: list[Records]) -> Iterator[Section
 
 
 def markdown(title: str, legend: str, sections: list[Section], page: Path) -> str:
-    blocks = [f"# {title}", f"`bash run_all.sh report` writes this page. {legend}"]
+    blocks = [f"# {title}", f"`bash run_all.sh report --out FOLDER` writes this page from a folder of runs. {legend}"]
     for section in sections:
         rows = [section.rows[0], ["---"] * len(section.rows[0]), *section.rows[1:]]
         blocks += [f"## {section.title}", "\n".join(f"| {' | '.join(row)} |" for row in rows), "\n".join(section.notes)]

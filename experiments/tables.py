@@ -93,7 +93,10 @@ def cost_table() -> Table:
         pairs = (zip(readers, published.FUSION_3[run], strict=True) for run in runs)
         rows[NAMES[name]] = [Cell((run,), *pair) for run, both in zip(runs, pairs, strict=True) for pair in both]
     columns = [f"{dataset}, {unit}" for dataset in ("Omniglot", "Mini-ImageNet") for unit in ("minutes", "peak MB")]
-    note = "A run that changed machines or threads on the way has no time."
+    note = (
+        "The paper's figures are a GPU's. On a CPU our memory is the whole process's, most of which is libraries. "
+        "A run that changed machines or threads on the way has no time."
+    )
     return Table("FUSION's Table 3: the cost of meta-training", columns, rows, note=note)
 
 
@@ -109,7 +112,8 @@ def class_incremental_table(title: str, dataset: str) -> Table:
         ):
             if f"{dataset}-{stem}-200" in grid.RUNS:
                 rows[label] = [None, *(Cell((f"{dataset}-{stem}-{n}",), accuracy, figures.get(n)) for n in BUFFERS)]
-    return Table(f"FUSION's Table 4: {title}", ["no buffer", *(f"buffer {n}" for n in BUFFERS)], rows)
+    note = "The paper has no DER++: those brackets are from Buzzega et al. 2020."
+    return Table(f"FUSION's Table 4: {title}", ["no buffer", *(f"buffer {n}" for n in BUFFERS)], rows, note=note)
 
 
 def time_figure() -> Table:
@@ -163,11 +167,15 @@ def fusion_tables(budget: str) -> dict[str, Table]:
         "MEML on DeepCluster, k = 256": clusters["k = 256"],
     }
     mini, slim, three = "mini_imagenet", "slimagenet64", ("oml", "meml", "memlx")
+    table_2 = table("FUSION's Table 2: Mini-ImageNet", mini, with_oracles(mini, *three))
+    figure_7 = figure("FUSION's Figure 7: the number of clusters", mini, clusters)
+    if usual != 256:  # Table 2's figures in the paper say nothing about that k
+        figure_7.rows[f"k = {usual}"] = [cell and cell._replace(paper=None) for cell in figure_7.rows[f"k = {usual}"]]
     return {
         "fusion-1": table(
             "FUSION's Table 1: Omniglot", "omniglot", with_oracles("omniglot", "oml", "anml", *three[1:])
         ),
-        "fusion-2": table("FUSION's Table 2: Mini-ImageNet", mini, with_oracles(mini, *three)),
+        "fusion-2": table_2._replace(note="The paper's best k is 256."),
         "fusion-3": cost_table(),
         "fusion-4-mnist": class_incremental_table("Sequential MNIST, with MEML and MEMLX tuned", "mnist"),
         "fusion-4-cifar10": class_incremental_table("Sequential CIFAR-10", "cifar10"),
@@ -183,7 +191,7 @@ def fusion_tables(budget: str) -> dict[str, Table]:
         "fusion-figure-4": figure("FUSION's Figure 4: the meta-example", "omniglot", updates | ours),
         "fusion-figure-5": figure("FUSION's Figure 5: balanced tasks", "omniglot", balanced | ours),
         "fusion-figure-6": figure("FUSION's Figure 6: balanced data", "omniglot", data),
-        "fusion-figure-7": figure("FUSION's Figure 7: the number of clusters", mini, clusters),
+        "fusion-figure-7": figure_7,
         "fusion-figure-9": attention_figure("FUSION's Figure 9: attention on Mini-ImageNet", f"{mini}-meml"),
         "fusion-figure-10": attention_figure("FUSION's Figure 10: attention on Omniglot", "omniglot-meml"),
     }
@@ -274,7 +282,8 @@ def meta_aug_tables(budget: str) -> dict[str, Table]:
     }
     usual = "Except for PSCL and the rows marked as printed, our runs make the four deviations of docs/meta-aug.md."
     notes = {"meta-aug-4": "Our runs make the deviations of docs/meta-aug.md, except for `prototype-head`."}
-    return {name: table._replace(note=notes.get(name, usual)) for name, table in made.items()}
+    theirs = "The paper's figures are the best 3 of 5 trials, with BERT-base on the original data."
+    return {name: table._replace(note=f"{notes.get(name, usual)} {theirs}") for name, table in made.items()}
 
 
 # Our recipes
