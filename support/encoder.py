@@ -63,6 +63,8 @@ class Encoder(nn.Module):
         # The E5 models were trained with a prefix. It is noted in the config, which a saved copy takes along.
         self.prefix = getattr(model.config, "text_prefix", "query: " if "e5-" in Path(name).name else "")
         model.config.text_prefix = self.prefix
+        if compute.bf16 and compute.device.type == "cpu":
+            model.set_attn_implementation("eager")  # PyTorch's fused attention is twice as slow in bf16 on AMD's cores
         self.model = model.to(compute.device)
         self.max_tokens, self.compute, self.size = max_tokens, compute, int(model.config.hidden_size)
 

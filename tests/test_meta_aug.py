@@ -57,6 +57,12 @@ def test_grouped_encoding_equals_padded_encoding(model):
     torch.testing.assert_close(model.embed(texts), plain.embed(model, texts), atol=1e-5, rtol=0)
 
 
+def test_bf16_vectors_are_close_to_fp32(tiny_encoder):
+    texts = [*two_tasks()[0].texts, "", "cat " * 99]
+    exact, rounded = (Encoder(tiny_encoder, 16, Compute(CPU.device, bf16))(texts) for bf16 in (False, True))
+    assert 0 < ((rounded - exact).norm(dim=1) / exact.norm(dim=1)).max() < 0.02
+
+
 def test_literal_episodes_equal_algorithm_1_written_plainly(model):
     args, slow = settings(deviations=[]), copy.deepcopy(model)
     augment = meta_aug.Augmenter(args)
