@@ -26,7 +26,7 @@ from support.flags import settings
 from support.messages import UserError, progress, say
 
 FORMAT = 1
-SAVE_EVERY = 30.0  # seconds
+SAVE_EVERY, SAVE_BYTES = 30.0, 250e6  # seconds, for a checkpoint up to this size. A larger one waits in proportion
 SHOW_EVERY = 0.5  # seconds. Reading a loss makes the host wait for the GPU, so it is not done at every step
 
 
@@ -127,12 +127,12 @@ class Run:
             return
         began = shown = saved_at = time.monotonic()
         other_phases = self.time_in_phases
-        warned = False
+        warned, wait = False, SAVE_EVERY
         with progress(total=total, initial=first, desc=phase, smoothing=0.05, leave=None) as bar:
             for step in range(first, total):
                 yield step
                 now, done = time.monotonic(), step + 1
-                save = done == total or now - saved_at >= SAVE_EVERY
+                save = done == total or now - saved_at >= wait
                 if save or now - shown >= SHOW_EVERY:
                     if self.losses:
                         bar.set_postfix_str(f"loss {self.mean_loss(phase, done):.3f}", refresh=False)
@@ -145,6 +145,7 @@ class Run:
                     self.seconds[phase], saved_at = spent + now - began - (self.time_in_phases - other_phases), now
                     content = {key: getattr(value, "state_dict", lambda v=value: v)() for key, value in state.items()}
                     write_tensors(path, {"step": done, "seconds": self.seconds, "state": content})
+                    wait = SAVE_EVERY * max(1, path.stat().st_size / SAVE_BYTES)
         self.time_in_phases = other_phases + time.monotonic() - began
         self.megabytes[phase] = peak_megabytes(self.compute.device)
 

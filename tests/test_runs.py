@@ -130,6 +130,22 @@ def test_a_long_run_says_so_and_names_quick(monkeypatch, capsys):
     assert "about 10.0 hours. It resumes if stopped. --quick" in capsys.readouterr().err
 
 
+def test_a_large_checkpoint_is_written_less_often(monkeypatch):
+    monkeypatch.setattr(runs, "SAVE_BYTES", 100_000)
+
+    def steps_saved(name, size):
+        now, saved = [0], set()
+        monkeypatch.setattr(runs.time, "monotonic", lambda: now[0])
+        with runs.Run(Path(name), {}, meml.choose_compute("cpu", "fp32")) as run:
+            for _ in run.steps("train", 14, weights=[torch.zeros(size, dtype=torch.uint8)]):
+                now[0] += 10
+                saved |= {read_tensors(path)["step"] for path in Path(name).glob("progress/*.pt")}
+        return saved
+
+    assert steps_saved("small", 10) == {3, 6, 9, 12}
+    assert steps_saved("large", 290_000) == {3, 12}
+
+
 def test_a_failed_write_keeps_the_old_file():
     Path("file").write_bytes(b"old")
     with pytest.raises(ZeroDivisionError), atomic(Path("file")) as file:
