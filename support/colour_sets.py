@@ -1,5 +1,6 @@
 """The colour datasets, from the files that their publishers give out or from folders of classes."""
 
+import io
 import pickle
 import tarfile
 from collections.abc import Callable, Iterator
@@ -91,7 +92,9 @@ def cub(path: Path) -> Pictures:
     for name, file in members(path):
         if "images" in name.parts and name.suffix.lower() in SUFFIXES:
             part = ("test", "train", "val", "train")[int(name.parent.name[:3]) % 4]
-            yield open_image(file, 84), f"{part}/{name.parent.name}"
+            photo = io.BytesIO(file.read())  # Pillow asks a file for its descriptor, which a tar's member fails at
+            photo.name = f"{name} in {path}"
+            yield open_image(photo, 84), f"{part}/{name.parent.name}"
 
 
 READERS: dict[str, Callable[[Path], Pictures]] = {
