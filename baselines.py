@@ -32,11 +32,11 @@ import meta_aug
 from common import GREY_SETS, Stream, TextTask
 from fusion_tasks import Task
 from meta_aug import Episode
-from support import flags, image_results
-from support.device import Layers, choose_compute
-from support.encoder import Encoder, remembering
-from support.messages import UserError, run_command
-from support.runs import Run, open_run
+from harness import flags, image_results
+from harness.device import Layers, choose_compute
+from harness.encoder import Encoder, remembering
+from harness.messages import UserError, run_command
+from harness.runs import Run, open_run
 
 # OML: MEML without the meta-example
 

@@ -15,16 +15,16 @@ import torch.nn.functional as F
 from numpy.random import Generator
 from torch import Tensor
 
-from support import text_sets
-from support.class_splits import divide, hold_out
-from support.colour_sets import read_colour_set
-from support.device import send
-from support.files import digest
-from support.glyphs import read_glyphs
-from support.image_sets import read_folder, read_mnist, read_omniglot
-from support.messages import UserError, say
-from support.text_files import add_classes, describe_labels, read_texts
-from support.wordnet import require_wordnet
+from harness import text_sets
+from harness.class_splits import divide, hold_out
+from harness.colour_sets import read_colour_set
+from harness.device import send
+from harness.files import digest
+from harness.glyphs import read_glyphs
+from harness.image_sets import read_folder, read_mnist, read_omniglot
+from harness.messages import UserError, say
+from harness.text_files import add_classes, describe_labels, read_texts
+from harness.wordnet import require_wordnet
 
 # Images: loading
 

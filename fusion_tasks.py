@@ -31,12 +31,12 @@ from common import (
     load_images,
     random_crop,
 )
-from support import flags, plots
-from support.device import Compute, Layers, adam, choose_compute, graphed, send
-from support.files import cached, digest, read_tensors
-from support.fingerprint import fingerprint
-from support.messages import UserError, run_command, say
-from support.runs import Run, open_run
+from harness import flags, plots
+from harness.device import Compute, Layers, adam, choose_compute, graphed, send
+from harness.files import cached, digest, read_tensors
+from harness.fingerprint import fingerprint
+from harness.messages import UserError, run_command, say
+from harness.runs import Run, open_run
 
 # Phase 1, grey images: ACAI (Berthelot et al. 2019), an autoencoder whose mixed codes must fool a critic
 

@@ -25,12 +25,12 @@ from torch import Tensor, nn
 import fusion_tasks
 from common import COLOUR, GREY, Images, Splits, augmented_sets, interval, load_images
 from fusion_tasks import Task, Tasks, embed
-from support import flags, image_results, plots, published
-from support.convolution import Conv2d
-from support.device import AnyModule, Layers, adam, choose_compute, graphed, send
-from support.files import digest, read_tensors
-from support.messages import UserError, run_command, say
-from support.runs import Run, open_run, read_result
+from harness import flags, image_results, plots, published
+from harness.convolution import Conv2d
+from harness.device import AnyModule, Layers, adam, choose_compute, graphed, send
+from harness.files import digest, read_tensors
+from harness.messages import UserError, run_command, say
+from harness.runs import Run, open_run, read_result
 
 Layer = Callable[[Tensor], Tensor]
 Draws = dict[str, list[float]]  # a metric's name, and its score on each draw of test classes

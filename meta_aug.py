@@ -26,13 +26,13 @@ from torch import Tensor, nn
 
 import common
 from common import Examples, Stream, TextTask
-from support import flags, text_results, text_sets
-from support.ahead import Ahead
-from support.device import adam, choose_compute, send, usable_cores
-from support.encoder import Encoder
-from support.messages import UserError, run_command, say
-from support.runs import Run, open_run, read_result
-from support.wordnet import require_wordnet
+from harness import flags, text_results, text_sets
+from harness.ahead import Ahead
+from harness.device import adam, choose_compute, send, usable_cores
+from harness.encoder import Encoder
+from harness.messages import UserError, run_command, say
+from harness.runs import Run, open_run, read_result
+from harness.wordnet import require_wordnet
 
 BATCH, BATCHES = 16, 5  # an episode is m = 5 batches of 16
 DEVIATIONS = ("fresh-prototypes", "own-classes", "running-mean", "prototype-head")

@@ -15,10 +15,10 @@ from typing import Any
 
 import beyond
 from beyond.features import DEFAULTS
-from support import flags, plots
-from support.files import atomic
-from support.messages import run_command, say
-from support.text_files import Row
+from harness import flags, plots
+from harness.files import atomic
+from harness.messages import run_command, say
+from harness.text_files import Row
 
 
 def as_text(cell: str) -> str:

@@ -12,11 +12,11 @@ import torch
 from beyond import classifier
 from beyond.features import DEFAULTS, load_features
 from beyond.models import About, Predictor, load_predictor, read_model, write_model
-from support.class_splits import PARTS
-from support.device import Compute, choose_compute
-from support.image_files import SUFFIXES, list_images, stream_images
-from support.messages import UserError, progress
-from support.text_files import Row, add_classes, plain, read_rows, read_texts
+from harness.class_splits import PARTS
+from harness.device import Compute, choose_compute
+from harness.image_files import SUFFIXES, list_images, stream_images
+from harness.messages import UserError, progress
+from harness.text_files import Row, add_classes, plain, read_rows, read_texts
 
 MAX_CLASSES, MAX_EXAMPLES = 5_000, 1_000_000  # the examples of one call of `learn`
 

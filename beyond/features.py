@@ -9,12 +9,12 @@ from torch import Tensor
 
 import meml
 from common import COLOUR, GREY, light_on_dark
-from support.device import Compute
-from support.encoder import Encoder, load_pretrained
-from support.files import read_json, read_tensors, write_json, write_tensors
-from support.image_files import open_image, to_pixels
-from support.messages import UserError
-from support.runs import read_result
+from harness.device import Compute
+from harness.encoder import Encoder, load_pretrained
+from harness.files import read_json, read_tensors, write_json, write_tensors
+from harness.image_files import open_image, to_pixels
+from harness.messages import UserError
+from harness.runs import read_result
 
 DEFAULTS = {"photos": "facebook/dinov2-small", "texts": "intfloat/e5-small-v2"}
 

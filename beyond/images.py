@@ -23,10 +23,10 @@ import fusion_tasks
 import meml
 from common import Images, crop_and_turn, groups, jitter, random_crop, resample
 from fusion_tasks import Tasks, embed, kmeans
-from support import flags, image_results
-from support.device import Layers, choose_compute, send
-from support.messages import UserError, run_command
-from support.runs import Run, open_run
+from harness import flags, image_results
+from harness.device import Layers, choose_compute, send
+from harness.messages import UserError, run_command
+from harness.runs import Run, open_run
 
 # The settings were chosen on the validation classes.
 SIZE, BATCH, SCALE = 128, 256, 16  # features a view; images a step; the factor from a cosine to a logit

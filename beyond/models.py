@@ -18,11 +18,11 @@ from torch import Tensor
 import meta_aug
 from beyond import classifier
 from beyond.features import Features, load_features
-from support.device import Compute
-from support.encoder import Encoder
-from support.files import read_json, read_tensors, write_json, write_tensors
-from support.messages import UserError
-from support.runs import read_result
+from harness.device import Compute
+from harness.encoder import Encoder
+from harness.files import read_json, read_tensors, write_json, write_tensors
+from harness.messages import UserError
+from harness.runs import read_result
 
 FORMAT = 1
 

@@ -19,12 +19,12 @@ from torch import Tensor
 import meta_aug
 from beyond.features import DEFAULTS
 from common import Stream, TextTask, augment_text, sinkhorn
-from support import flags
-from support.encoder import Encoder, remembering
-from support.files import digest
-from support.messages import UserError, run_command
-from support.runs import Run
-from support.wordnet import require_wordnet
+from harness import flags
+from harness.encoder import Encoder, remembering
+from harness.files import digest
+from harness.messages import UserError, run_command
+from harness.runs import Run
+from harness.wordnet import require_wordnet
 
 INGREDIENTS = ("balance", "main-directions", "earlier-tasks", "task-means", "covariance")
 # The settings were chosen on training rows, and never on the test sets.

@@ -29,9 +29,9 @@ import meml
 from common import Images, crop_and_turn, flip, jitter
 from experiments.sela import choose_sela, learn_sela
 from fusion_tasks import Task, Tasks
-from support import flags
-from support.device import Compute, send
-from support.messages import UserError, run_command
+from harness import flags
+from harness.device import Compute, send
+from harness.messages import UserError, run_command
 
 Made = tuple[Tasks, dict[str, Any]]
 

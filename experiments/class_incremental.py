@@ -22,10 +22,10 @@ from common import Images, load_labelled_images
 from experiments import rivals
 from experiments.learner import CLASSES, TASKS, Learner, build_model
 from fusion_tasks import embed
-from support import flags, plots, published
-from support.device import choose_compute
-from support.messages import run_command
-from support.runs import Run, open_run
+from harness import flags, plots, published
+from harness.device import choose_compute
+from harness.messages import run_command
+from harness.runs import Run, open_run
 
 METHODS: dict[str, tuple[Callable[[Learner, np.ndarray], Tensor], Callable[[Learner, np.ndarray], None] | None]] = {
     "meml": (rivals.meml_update, None),

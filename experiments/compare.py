@@ -11,9 +11,9 @@ from statistics import mean
 from typing import Any, NamedTuple
 
 from common import interval
-from support import flags
-from support.messages import UserError, run_command, say
-from support.runs import differences, read_result
+from harness import flags
+from harness.messages import UserError, run_command, say
+from harness.runs import differences, read_result
 
 BySeed = dict[int, float]
 SEEDS = 3

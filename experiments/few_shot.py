@@ -23,10 +23,10 @@ import fusion_tasks
 import meml
 from common import Images, augmented_sets, groups, interval
 from fusion_tasks import Task
-from support import flags, published
-from support.device import Layers, adam, choose_compute, graphed, send
-from support.messages import UserError, run_command
-from support.runs import Run, open_run
+from harness import flags, published
+from harness.device import Layers, adam, choose_compute, graphed, send
+from harness.messages import UserError, run_command
+from harness.runs import Run, open_run
 
 METHODS = ("maml", "anil", "meml", "memlx", "cactus-balanced", "cactus-unbalanced")
 QUERIES = 5  # images a class

@@ -23,15 +23,15 @@ from beyond.features import DEFAULTS
 from experiments import grid, report
 from experiments.records import Records
 from experiments.tables import tables
-from support import flags, text_sets
-from support.colour_sets import COPIES
-from support.device import usable_cores
-from support.encoder import load_pretrained
-from support.fingerprint import ROOT, fingerprint
-from support.flags import CACHE
-from support.messages import UserError, run_command, say
-from support.runs import differences
-from support.wordnet import require_wordnet
+from harness import flags, text_sets
+from harness.colour_sets import COPIES
+from harness.device import usable_cores
+from harness.encoder import load_pretrained
+from harness.fingerprint import ROOT, fingerprint
+from harness.flags import CACHE
+from harness.messages import UserError, run_command, say
+from harness.runs import differences
+from harness.wordnet import require_wordnet
 
 
 class Job(NamedTuple):

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 import meml
 from common import Images, shift_and_mirror
-from support.device import Layers, send
+from harness.device import Layers, send
 
 TASKS, CLASSES = 5, 10
 

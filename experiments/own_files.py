@@ -19,13 +19,13 @@ from torch import Tensor
 from beyond import classifier
 from beyond.features import DEFAULTS, PhotoFeatures
 from common import TEST_ROWS, TRAIN_ROWS, groups
-from support import flags, text_sets
-from support.colour_sets import COPIES
-from support.device import Compute, choose_compute
-from support.encoder import Encoder, remembering
-from support.files import cached, digest
-from support.image_files import list_images
-from support.messages import UserError, progress, run_command
+from harness import flags, text_sets
+from harness.colour_sets import COPIES
+from harness.device import Compute, choose_compute
+from harness.encoder import Encoder, remembering
+from harness.files import cached, digest
+from harness.image_files import list_images
+from harness.messages import UserError, progress, run_command
 
 Data = tuple[Tensor, np.ndarray]  # features and their classes
 

@@ -7,8 +7,8 @@ from typing import Any
 
 from experiments import grid
 from experiments.tables import Cell, Record
-from support.messages import UserError
-from support.runs import read_record
+from harness.messages import UserError
+from harness.runs import read_record
 
 
 def matches(setting: Any, values: list[str]) -> bool:

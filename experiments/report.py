@@ -17,9 +17,9 @@ from common import interval
 from experiments import claims, compare, grid
 from experiments.records import Records
 from experiments.tables import Cell, Table, tables
-from support import plots
-from support.files import atomic
-from support.messages import say
+from harness import plots
+from harness.files import atomic
+from harness.messages import say
 
 RESULTS = (
     "A cell is our mean over seeds, with their standard deviation and their number, and then the paper's figure in "

@@ -14,7 +14,7 @@ import meml
 from common import augmented_sets, groups
 from experiments.learner import CLASSES, TASKS, Learner
 from fusion_tasks import embed
-from support.device import in_fp32, send
+from harness.device import in_fp32, send
 
 PER_TASK = CLASSES // TASKS
 

@@ -19,8 +19,8 @@ from sklearn.gaussian_process.kernels import ConstantKernel, Matern, WhiteKernel
 
 from experiments import class_incremental
 from experiments.class_incremental import BUFFERS
-from support import flags
-from support.messages import UserError, progress, run_command
+from harness import flags
+from harness.messages import UserError, progress, run_command
 
 SHARED = {"batch": (16, 32, 64), "replay": (16, 32, 64, 128), "lr": (0.03, 0.05, 0.1, 0.2, 0.3)}
 INNER = {"inner-lr": (0.001, 0.003, 0.01, 0.03)}

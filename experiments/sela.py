@@ -17,9 +17,9 @@ from torch import Tensor
 import fusion_tasks
 from common import sinkhorn
 from fusion_tasks import DeepCluster, embed, train_deepcluster
-from support import flags
-from support.messages import run_command
-from support.runs import Run
+from harness import flags
+from harness.messages import run_command
+from harness.runs import Run
 
 
 @torch.no_grad()

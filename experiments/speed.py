@@ -38,12 +38,12 @@ import meml
 import meta_aug
 from common import Images, augmented_sets, groups
 from fusion_tasks import Tasks
-from support import flags, text_sets
-from support.device import Compute, adam, choose_compute, describe, peak_megabytes
-from support.encoder import Encoder
-from support.fingerprint import ROOT
-from support.messages import UserError, run_command
-from support.runs import Run
+from harness import flags, text_sets
+from harness.device import Compute, adam, choose_compute, describe, peak_megabytes
+from harness.encoder import Encoder
+from harness.fingerprint import ROOT
+from harness.messages import UserError, run_command
+from harness.runs import Run
 
 try:
     from experiments import speed_commands

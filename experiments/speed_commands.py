@@ -14,9 +14,9 @@ import numpy as np
 from PIL import Image
 
 import beyond
-from support.device import Compute
-from support.fingerprint import ROOT
-from support.messages import UserError
+from harness.device import Compute
+from harness.fingerprint import ROOT
+from harness.messages import UserError
 from tests import tiny
 
 

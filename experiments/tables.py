@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from common import ORDERS, forgetting
 from experiments import grid
 from experiments.class_incremental import BUFFERS, METHODS, NO_BUFFER
-from support import published
+from harness import published
 
 Record = dict[str, Any]  # a result.json
 

@@ -10,7 +10,7 @@ import pytest
 import torch
 from PIL import Image
 
-from support import runs
+from harness import runs
 from tests import tiny
 
 ROOT = Path(__file__).resolve().parents[1]

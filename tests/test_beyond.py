@@ -18,7 +18,7 @@ from beyond import classifier
 from beyond.__main__ import main
 from beyond.models import read_model
 from experiments import own_files
-from support.messages import UserError
+from harness.messages import UserError
 from tests import tiny
 from tests.conftest import command, contents, write_classes
 

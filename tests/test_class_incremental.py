@@ -17,10 +17,10 @@ import meml
 from common import Images
 from experiments import class_incremental, rivals, search
 from experiments.learner import Buffer, Learner, build_model
-from support import image_sets
-from support.device import Layers
-from support.files import read_tensors
-from support.messages import UserError
+from harness import image_sets
+from harness.device import Layers
+from harness.files import read_tensors
+from harness.messages import UserError
 from tests import plain_images as plain
 from tests.conftest import DATA_DIR, EXACT, command, real_data, run_with_breaks, write_classes
 

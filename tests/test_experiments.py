@@ -17,9 +17,9 @@ from PIL import Image
 import common
 import meml
 from experiments import ablations, few_shot
-from support import colour_sets
-from support.files import read_tensors
-from support.messages import UserError
+from harness import colour_sets
+from harness.files import read_tensors
+from harness.messages import UserError
 from tests.conftest import EXACT, Trap, write_classes
 
 

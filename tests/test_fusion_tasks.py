@@ -14,9 +14,9 @@ from numpy.random import default_rng
 import common
 import fusion_tasks
 import meml
-from support.device import choose_compute
-from support.files import read_tensors
-from support.messages import UserError
+from harness.device import choose_compute
+from harness.files import read_tensors
+from harness.messages import UserError
 from tests.conftest import DATA_DIR, EXACT, real_data, write_classes
 
 

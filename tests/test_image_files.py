@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from support import image_files
-from support.image_files import list_images, read_images
-from support.messages import UserError
+from harness import image_files
+from harness.image_files import list_images, read_images
+from harness.messages import UserError
 
 PICTURE = np.full((40, 60), 255, np.uint8)
 PICTURE[:16, :24], PICTURE[24:, 32:] = 0, 128

@@ -14,9 +14,9 @@ import baselines
 import meml
 from common import Images, Splits, augmented_sets, groups
 from fusion_tasks import Task, Tasks
-from support.convolution import Conv2d
-from support.device import Compute, adam, choose_compute
-from support.runs import Run
+from harness.convolution import Conv2d
+from harness.device import Compute, adam, choose_compute
+from harness.runs import Run
 from tests import plain_images as plain
 from tests.conftest import cuda
 

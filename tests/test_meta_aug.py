@@ -14,11 +14,11 @@ import baselines
 import common
 import meta_aug
 from meta_aug import Episode
-from support import encoder as encoder_module
-from support.device import Compute, adam
-from support.encoder import Encoder
-from support.files import read_tensors
-from support.messages import UserError
+from harness import encoder as encoder_module
+from harness.device import Compute, adam
+from harness.encoder import Encoder
+from harness.files import read_tensors
+from harness.messages import UserError
 from tests import plain_texts as plain
 from tests import tiny
 from tests.conftest import EXACT, command, cuda, run_with_breaks

@@ -14,9 +14,9 @@ import beyond
 import meml
 from beyond import images, texts
 from common import Images
-from support.device import choose_compute
-from support.encoder import Encoder, remembering
-from support.files import read_tensors
+from harness.device import choose_compute
+from harness.encoder import Encoder, remembering
+from harness.files import read_tensors
 from tests import tiny
 from tests.conftest import EXACT, run_with_breaks
 

@@ -20,10 +20,10 @@ import baselines
 import common
 import fusion_tasks
 import meml
-from support import image_sets, runs
-from support.download import download
-from support.files import atomic, read_tensors
-from support.messages import UserError
+from harness import image_sets, runs
+from harness.download import download
+from harness.files import atomic, read_tensors
+from harness.messages import UserError
 from tests.conftest import EXACT, ROOT, Trap, command, contents, run_with_breaks, write_classes
 
 

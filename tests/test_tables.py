@@ -13,8 +13,8 @@ from scipy.stats import ttest_rel
 from experiments import claims, compare, grid, jobs, report
 from experiments.records import Records
 from experiments.tables import tables
-from support.files import read_json, write_json
-from support.messages import UserError
+from harness.files import read_json, write_json
+from harness.messages import UserError
 from tests.conftest import ROOT, contents
 from tests.test_class_incremental import mnist  # noqa: F401
 
@@ -201,7 +201,7 @@ def test_the_published_pages_are_what_the_committed_records_give():
 @pytest.mark.skipif(not shutil.which("xargs"), reason="run_all.sh needs bash and xargs")
 def test_run_all_goes_on_past_a_failure_lists_it_and_then_does_only_that(mnist, tmp_path):  # noqa: F811
     shutil.copy(ROOT / "run_all.sh", ".")
-    for path in [*ROOT.glob("*.py"), *(ROOT / name for name in ("support", "experiments", "beyond"))]:
+    for path in [*ROOT.glob("*.py"), *(ROOT / name for name in ("harness", "experiments", "beyond"))]:
         Path(path.name).symlink_to(path)
     Path(".venv/bin").mkdir(parents=True)
     Path(".venv/bin/python").write_text(f'#!/bin/sh\nexec {shlex.quote(sys.executable)} "$@"\n')

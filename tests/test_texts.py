@@ -11,9 +11,9 @@ import nltk
 import pytest
 
 import common
-from support import text_sets, wordnet
-from support.messages import UserError
-from support.text_files import add_classes, read_texts
+from harness import text_sets, wordnet
+from harness.messages import UserError
+from harness.text_files import add_classes, read_texts
 from tests.conftest import DATA_DIR, real_data
 
 CLEAN = 'text,label\n"one, two",NA\n"say ""hi""\nagain",007\ncafé,\nlast,None\n'

@@ -56,7 +56,7 @@ def write_task(path, topics, labelled, unlabelled, seed=0):
 
 def write_benchmark(folder, rows=200):
     """Small files laid out as Zhang et al.'s. A class is a pair of topics."""
-    from support.text_sets import DATASETS
+    from harness.text_sets import DATASETS
 
     rng, topics = random.Random(0), list(TOPICS)
     for name, _, classes in DATASETS.values():

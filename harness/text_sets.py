@@ -9,9 +9,9 @@ import shutil
 import tarfile
 from pathlib import Path
 
-from support.download import download
-from support.files import atomic, cached, digest
-from support.messages import UserError
+from harness.download import download
+from harness.files import atomic, cached, digest
+from harness.messages import UserError
 
 Rows = list[tuple[str, int]]  # a text, and its class within its dataset, from 0
 

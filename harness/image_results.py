@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Any
 
-from support import plots, published
+from harness import plots, published
 
 
 def name(config: dict[str, Any]) -> str:

@@ -5,8 +5,8 @@ import http.client
 import urllib.request
 from pathlib import Path
 
-from support.files import atomic
-from support.messages import UserError, progress
+from harness.files import atomic
+from harness.messages import UserError, progress
 
 
 def download(url: str, path: Path, md5: str) -> Path:

@@ -19,11 +19,11 @@ import torch
 from filelock import FileLock, Timeout
 from torch import Tensor
 
-from support.device import Compute, describe, peak_megabytes
-from support.files import read_json, read_tensors, write_json, write_tensors
-from support.fingerprint import fingerprint
-from support.flags import settings
-from support.messages import UserError, progress, say
+from harness.device import Compute, describe, peak_megabytes
+from harness.files import read_json, read_tensors, write_json, write_tensors
+from harness.fingerprint import fingerprint
+from harness.flags import settings
+from harness.messages import UserError, progress, say
 
 FORMAT = 1
 SAVE_EVERY, SAVE_BYTES = 30.0, 250e6  # seconds, for a checkpoint up to this size. A larger one waits in proportion

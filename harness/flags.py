@@ -8,8 +8,8 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any, NoReturn
 
-from support.files import digest
-from support.messages import UserError
+from harness.files import digest
+from harness.messages import UserError
 
 # These say where and how a run is made. The other flags say what it is: they are its `config`.
 NOT_SETTINGS = {"out", "data_dir", "cache_dir", "device", "accept_new_code", "workers", "singles", "given", "name"}

@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Any
 
-from support import plots, published
+from harness import plots, published
 
 NAMES = {"meta-aug": "Meta-Aug", "pscl": "PSCL", "ss-mtl": "SS-MTL", "fscl": "FSCL"}
 

@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from support.messages import UserError
+from harness.messages import UserError
 
 MAX_CELL = 1_000_000  # characters; a spreadsheet's cell holds 32,767
 MAX_ROWS = 5_000_000  # of a file that is learnt from, which is held in memory

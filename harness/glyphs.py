@@ -7,9 +7,9 @@ import torch
 from PIL import Image, ImageDraw, ImageFont
 from torch import Tensor
 
-from support.files import cached, digest
-from support.fingerprint import fingerprint
-from support.image_files import to_pixels
+from harness.files import cached, digest
+from harness.fingerprint import fingerprint
+from harness.image_files import to_pixels
 
 # Latin, Greek, Cyrillic, Armenian, Georgian and signs, without letters that look like an earlier one
 CHARACTERS = (

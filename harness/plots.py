@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from support.files import atomic
+from harness.files import atomic
 
 
 @contextmanager

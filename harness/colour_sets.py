@@ -11,10 +11,10 @@ import numpy as np
 import torch
 from PIL import Image
 
-from support.download import download
-from support.image_files import SUFFIXES, is_hidden, open_image, to_pixels
-from support.image_sets import Decoded, decode_once, read_folder
-from support.messages import UserError, first_line, progress
+from harness.download import download
+from harness.image_files import SUFFIXES, is_hidden, open_image, to_pixels
+from harness.image_sets import Decoded, decode_once, read_folder
+from harness.messages import UserError, first_line, progress
 
 ZENODO = "https://zenodo.org/record/7978538/files"
 SOURCES = {  # each file's address and MD5

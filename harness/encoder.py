@@ -10,9 +10,9 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from support.device import Compute, send
-from support.files import digest
-from support.messages import UserError, first_line
+from harness.device import Compute, send
+from harness.files import digest
+from harness.messages import UserError, first_line
 
 # Tokens in one pass. On a CPU this bounds the memory of a backward pass through BERT-base to about 1 GB.
 TOKENS_A_PASS = {"cpu": 1024, "cuda": 16384}

@@ -12,7 +12,7 @@ from typing import IO, Any
 import torch
 from filelock import FileLock
 
-from support.messages import UserError
+from harness.messages import UserError
 
 
 @contextmanager

@@ -14,7 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from support.messages import UserError, first_line
+from harness.messages import UserError, first_line
 
 AnyModule = TypeVar("AnyModule", bound=nn.Module)
 

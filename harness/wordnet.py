@@ -2,7 +2,7 @@
 
 import io
 
-from support.messages import UserError, say
+from harness.messages import UserError, say
 
 PACKAGES = ("wordnet", "averaged_perceptron_tagger_eng")
 

@@ -3,10 +3,10 @@
 import ast
 from pathlib import Path
 
-from support.files import digest
+from harness.files import digest
 
 ROOT = Path(__file__).resolve().parents[1]
-OURS = {"meml", "meta_aug", "fusion_tasks", "baselines", "common", "support", "experiments", "beyond"}
+OURS = {"meml", "meta_aug", "fusion_tasks", "baselines", "common", "harness", "experiments", "beyond"}
 
 
 def fingerprint(script: str | Path) -> dict[str, str]:

@@ -12,7 +12,7 @@ import torch
 from PIL import Image, ImageOps
 from torch import Tensor
 
-from support.messages import UserError, first_line, progress
+from harness.messages import UserError, first_line, progress
 
 MAX_PIXELS = 250_000_000  # the largest phone cameras have 200 million
 SUFFIXES = {".png", ".jpg", ".jpeg", ".jpe", ".jfif", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".avif"}

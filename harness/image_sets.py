@@ -12,11 +12,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from support.download import download
-from support.files import cached, digest
-from support.fingerprint import fingerprint
-from support.image_files import is_hidden, list_images, read_images
-from support.messages import UserError
+from harness.download import download
+from harness.files import cached, digest
+from harness.fingerprint import fingerprint
+from harness.image_files import is_hidden, list_images, read_images
+from harness.messages import UserError
 
 Decoded = tuple[Tensor, list[str]]  # (N, channels, size, size) bytes, and the folder of each image
 
