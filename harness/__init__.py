@@ -1,1 +1,11 @@
-"""What any experiment needs: files, downloads, run folders, the device, plots. No method lives here."""
+"""What runs any experiment. You need not open it to understand a method.
+
+These are the names that the scripts take from it.
+"""
+
+from harness.device import embed, to_device
+from harness.image_sets import read_image_set
+from harness.messages import UserError, run_command, say
+from harness.runs import Record, Run, run_once
+from harness.settings import RunSettings, flag, read_flags, refuse
+from harness.speedups import adam, graphed, set_learning_rate

@@ -18,12 +18,15 @@ POINTS = (0, 1, -1, 2, -0.5)  # where the polynomials are evaluated, with infini
 LARGEST_MAP = 28  # past this the library is faster
 
 
-class Conv2d(nn.Conv2d):
-    """An unpadded `nn.Conv2d`, with the same weights and results."""
+class FastConv2d(nn.Conv2d):
+    """An `nn.Conv2d` with the same weights and results, for those that `suits` allows."""
 
-    def __init__(self, inputs: int, outputs: int, kernel: int, stride: int) -> None:
-        super().__init__(inputs, outputs, kernel, stride)
-        self.weight.data = self.weight.data.contiguous(memory_format=torch.channels_last)
+    @staticmethod
+    def suits(layer: nn.Module) -> bool:
+        if type(layer) is not nn.Conv2d or layer.bias is None:
+            return False
+        square = len(set(layer.kernel_size)) == len(set(layer.stride)) == 1
+        return square and (layer.padding, layer.dilation, layer.groups) == ((0, 0), (1, 1), 1)
 
     def forward(self, images: Tensor) -> Tensor:
         if not images.is_cpu or torch.is_autocast_enabled("cpu") or images.shape[-1] > LARGEST_MAP:

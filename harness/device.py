@@ -1,34 +1,20 @@
-"""Where and how the arithmetic runs: the device, the precision, and CUDA graphs."""
+"""Where the arithmetic runs: the device, the precision, and the machine that a record names."""
 
 import os
 import platform
+import shutil
+import subprocess
 import sys
 import warnings
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
 from harness.messages import UserError, first_line
-
-AnyModule = TypeVar("AnyModule", bound=nn.Module)
-
-
-class Layers(nn.Sequential):
-    """Heavy layers, which `Compute.place` may set to run in bf16. Their weights and their output stay in fp32."""
-
-    bf16 = False
-
-    def forward(self, x: Tensor) -> Tensor:
-        if not self.bf16:
-            return super().forward(x)
-        with Compute(x.device, True).autocast():
-            return super().forward(x).float()
 
 
 @dataclass(frozen=True)
@@ -37,41 +23,12 @@ class Compute:
     bf16: bool
 
     def autocast(self) -> torch.autocast:
-        return torch.autocast(self.device.type, torch.bfloat16, enabled=self.bf16, cache_enabled=False)
-
-    def place(self, model: AnyModule) -> AnyModule:
-        """Move a model to the device, and give its heavy layers the precision."""
-        for module in model.modules():
-            if isinstance(module, Layers):
-                module.bf16 = self.bf16
-        return model.to(self.device)
+        kind = self.device.type
+        return torch.autocast(kind, torch.bfloat16, enabled=self.bf16, cache_enabled=False)
 
 
-@contextmanager
-def in_fp32(model: nn.Module) -> Iterator[None]:
-    lowered = [module for module in model.modules() if isinstance(module, Layers) and module.bf16]
-    for module in lowered:
-        module.bf16 = False
-    yield
-    for module in lowered:
-        module.bf16 = True
-
-
-def usable_cores() -> int:
-    """On a cluster, those that this job was given."""
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-
-
-def native_bf16(device: torch.device) -> bool:
-    """Whether the processor has bf16 instructions. Without them PyTorch emulates it, about 18 times slower."""
-    if device.type == "cuda":
-        return torch.cuda.is_bf16_supported(including_emulation=False)
-    capabilities = torch.cpu.get_capabilities()
-    return bool(capabilities.get("avx512_bf16") or capabilities.get("amx_bf16"))
-
-
-def choose_compute(name: str | None, precision: str) -> Compute:
-    name = name or ("cuda" if torch.cuda.is_available() else "cpu")
+def choose_compute(name: str | None = None, precision: str = "auto") -> Compute:
+    name = name or default_device()
     if name.split(":")[0] not in ("cpu", "cuda"):
         raise UserError(f"--device {name}: choose cpu, cuda or cuda:N")
     try:
@@ -81,57 +38,53 @@ def choose_compute(name: str | None, precision: str) -> Compute:
     if device.type == "cuda":
         torch.cuda.set_device(device)
         torch.backends.cudnn.allow_tf32 = False  # so that fp32 means fp32
-        torch.backends.cuda.enable_cudnn_sdp(False)  # it plans anew for each shape, and batches of texts all differ
-        warnings.filterwarnings("ignore", ".*capturable=True")  # `adam` also takes steps outside of a graph
-    torch.set_flush_denormal(True)  # Adam's moments decay into denormals, which some processors are very slow at
+        torch.backends.cuda.enable_cudnn_sdp(False)  # it plans anew for every batch of texts
+        warnings.filterwarnings("ignore", ".*capturable=True")  # Adam also steps outside graphs
     return Compute(device, native_bf16(device) if precision == "auto" else precision == "bf16")
 
 
-def send(values: np.ndarray, device: torch.device) -> Tensor:
+def default_device() -> str:
+    """CUDA if there is a card. One that torch cannot use is an error, not days on the CPU."""
+    if torch.cuda.is_available():
+        return "cuda"
+    if shutil.which("nvidia-smi") and "CUDA_VISIBLE_DEVICES" not in os.environ:
+        cards = subprocess.run(["nvidia-smi", "--list-gpus"], capture_output=True, check=False)
+        if cards.stdout.startswith(b"GPU "):
+            raise UserError(
+                f"this machine has a GPU that torch {torch.__version__} cannot use: install the "
+                "build for your driver's CUDA version from pytorch.org, or pass --device cpu"
+            )
+    return "cpu"
+
+
+def native_bf16(device: torch.device) -> bool:
+    """Whether the processor has bf16 instructions. Emulating them is about 18 times slower."""
+    if device.type == "cuda":
+        return torch.cuda.is_bf16_supported(including_emulation=False)
+    capabilities = torch.cpu.get_capabilities()
+    return bool(capabilities.get("avx512_bf16") or capabilities.get("amx_bf16"))
+
+
+def to_device(values: np.ndarray, device: torch.device) -> Tensor:
     """Copy a small array, such as a batch's indices, to the device without waiting for it."""
     tensor = torch.from_numpy(np.ascontiguousarray(values))
     return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor
 
 
-def adam(parameters: Iterable[Tensor], lr: float | Tensor) -> torch.optim.Adam:
-    """Adam in one kernel, and fit to be part of a CUDA graph."""
-    parameters = list(parameters)
-    return torch.optim.Adam(parameters, lr, fused=True, capturable=parameters[0].is_cuda)
+@torch.no_grad()
+def embed(network: nn.Module, pixels: Tensor, device: torch.device | None = None) -> Tensor:
+    """A network's output (N, D) for images (N, C, H, W) of bytes, in evaluation mode."""
+    device = device or pixels.device
+    network.eval()
+    batches = pixels.split(1024 if device.type == "cuda" else 64)
+    return torch.cat([network(batch.to(device) / 255) for batch in batches])
 
 
-def graphed(step: Callable[..., Tensor], device: torch.device) -> Callable[..., Tensor]:
-    """On CUDA, replay `step(*tensors)` as one graph for each shape of its inputs. On a CPU, return it as it is.
-
-    `step` must not read a tensor's values on the host, draw random numbers, or keep anything between calls but
-    weights and optimiser state: the graphs share their working memory. A new shape first runs normally, which lets
-    the optimiser and the libraries allocate; the second time it is recorded. Every call takes exactly one step.
-    """
-    if device.type != "cuda":
-        return step
-    stream, pool = torch.cuda.Stream(), torch.cuda.graph_pool_handle()
-    seen: set[tuple[torch.Size, ...]] = set()
-    graphs: dict[tuple[torch.Size, ...], tuple[torch.cuda.CUDAGraph, list[Tensor], Tensor]] = {}
-
-    def replay(*inputs: Tensor) -> Tensor:
-        shapes = tuple(tensor.shape for tensor in inputs)
-        if shapes not in seen:
-            seen.add(shapes)
-            stream.wait_stream(torch.cuda.current_stream())
-            with torch.cuda.stream(stream):
-                output = step(*inputs)
-            torch.cuda.synchronize()
-            return output
-        if shapes not in graphs:
-            graph, slots = torch.cuda.CUDAGraph(), [tensor.clone() for tensor in inputs]
-            with torch.cuda.graph(graph, pool=pool, stream=stream):
-                graphs[shapes] = graph, slots, step(*slots)
-        graph, slots, output = graphs[shapes]
-        for slot, tensor in zip(slots, inputs, strict=True):
-            slot.copy_(tensor)
-        graph.replay()
-        return output.clone()
-
-    return replay
+def usable_cores() -> int:
+    """On a cluster, those that this job was given."""
+    if hasattr(os, "sched_getaffinity"):
+        return len(os.sched_getaffinity(0))
+    return os.cpu_count() or 1
 
 
 def describe(compute: Compute) -> dict[str, Any]:
@@ -141,7 +94,8 @@ def describe(compute: Compute) -> dict[str, Any]:
         processor = torch.cuda.get_device_name(compute.device)
     elif sys.platform == "linux":
         lines = Path("/proc/cpuinfo").read_text().splitlines()
-        processor = next((line.split(": ")[-1] for line in lines if line.startswith("model name")), processor)
+        names = (line.split(": ")[-1] for line in lines if line.startswith("model name"))
+        processor = next(names, processor)
     return {
         "device": compute.device.type,
         "processor": processor,
@@ -155,11 +109,12 @@ def describe(compute: Compute) -> dict[str, Any]:
 
 
 def peak_megabytes(device: torch.device) -> int | None:
-    """The most memory that this process has held: the GPU's on CUDA, else its resident size. None on Windows."""
+    """The most memory that this process has held: the GPU's on CUDA. None on Windows."""
     if device.type == "cuda":
         return torch.cuda.max_memory_allocated(device) >> 20
     if sys.platform == "win32":
         return None
     import resource
 
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss >> (20 if sys.platform == "darwin" else 10)
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    return peak >> (20 if sys.platform == "darwin" else 10)

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from harness.device import Compute, send
+from harness.device import Compute, to_device
 from harness.files import digest
 from harness.messages import UserError, first_line
 
@@ -89,9 +89,9 @@ class Encoder(nn.Module):
             ids = np.full((len(rows), longest), self.tokenizer.pad_token_id or 0)
             for line, row in zip(ids, rows, strict=True):
                 line[: len(tokens[row])] = tokens[row]
-            mask = send(np.arange(longest) < lengths[rows, None], device)
+            mask = to_device(np.arange(longest) < lengths[rows, None], device)
             with self.compute.autocast():
-                states = network(input_ids=send(ids, device), attention_mask=mask.long()).last_hidden_state
+                states = network(input_ids=to_device(ids, device), attention_mask=mask.long()).last_hidden_state
             yield rows, (states * mask[..., None]).float().sum(dim=1) / mask.sum(dim=1, keepdim=True)
 
     def forward(self, texts: Sequence[str]) -> Tensor:
@@ -101,7 +101,7 @@ class Encoder(nn.Module):
             return torch.empty(0, self.size, device=self.compute.device)
         rows, vectors = zip(*self.pieces(list(places)), strict=True)
         order = np.argsort(np.concatenate(rows))[[places[text] for text in texts]]
-        return torch.cat(vectors)[send(order, self.compute.device)]
+        return torch.cat(vectors)[to_device(order, self.compute.device)]
 
 
 def remembering(encoder: Encoder, cache: Path | None) -> Callable[[Sequence[str]], Tensor]:

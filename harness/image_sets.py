@@ -7,11 +7,13 @@ import zlib
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from pathlib import Path, PurePosixPath
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from harness.class_splits import divide, hold_out
 from harness.download import download
 from harness.files import cached, digest
 from harness.fingerprint import fingerprint
@@ -95,3 +97,54 @@ def read_mnist(data_dir: Path, cache: Path) -> Decoded:
         f"{part}/{label}" for part, labels in (("train", arrays[1]), ("test", arrays[3])) for label in labels.tolist()
     ]
     return torch.from_numpy(np.concatenate(arrays[::2]))[:, None], folders
+
+
+GREY, COLOUR = (1, 28), (3, 84)  # (channels, side) of the paper's two networks
+GREY_SETS = ("omniglot", "glyphs")
+COLOUR_SETS = ("mini_imagenet", "slimagenet64", "cifar100", "cub")
+
+
+class ImageSet(NamedTuple):
+    pixels: Tensor  # (N, C, H, W) bytes
+    labels: np.ndarray  # (N,), -1 for none
+    splits: list[np.ndarray]  # the rows for meta-training, meta-validation and meta-test
+    about: dict[str, Any]
+
+
+def light_on_dark(pixels: Tensor) -> Tensor:
+    """Invert grey images (N, 1, H, W) that are dark ink on white paper, so that the ground is 0."""
+    return 255 - pixels if pixels[:: len(pixels) // 1000 + 1].median() > 200 else pixels
+
+
+def read_image_set(dataset: str, grey: bool, data_dir: Path, cache: Path) -> ImageSet:
+    from harness.colour_sets import read_colour_set
+    from harness.glyphs import read_glyphs
+
+    shape = GREY if grey else COLOUR
+    if dataset == "omniglot":
+        (pixels, folders), copy = read_omniglot(data_dir, *shape, cache), "Omniglot"
+        labels = np.unique(folders, return_inverse=True)[1]
+        count = int(labels.max()) + 1
+        part = hold_out(labels, 100 * count // 1623, 423 * count // 1623)
+        copy += " (a reduced copy)" * (count < 1623)
+    elif dataset == "glyphs":
+        (pixels, labels), copy = read_glyphs(*shape, cache), "built-in glyphs"
+        part = hold_out(labels, 20, 42)
+    else:
+        if dataset in COLOUR_SETS:
+            (pixels, folders), copy = read_colour_set(dataset, data_dir, *shape, cache)
+        elif Path(dataset).is_dir():
+            (pixels, folders), copy = read_folder(Path(dataset), *shape, cache), f"folder {Path(dataset).name}"
+        else:
+            raise UserError(f"--dataset {dataset} is not a folder, nor one of {', '.join(GREY_SETS + COLOUR_SETS)}")
+        labels, part = divide(folders)
+    if grey:
+        pixels = light_on_dark(pixels)
+    splits = [np.flatnonzero(part == i) for i in range(3)]
+    about = {
+        "copy": copy,
+        "images": [len(rows) for rows in splits],
+        "classes": [len(set(labels[rows].tolist()) - {-1}) for rows in splits],
+        "digest": digest(pixels, torch.from_numpy(labels), torch.from_numpy(part)),
+    }
+    return ImageSet(pixels, labels, splits, about)

@@ -7,11 +7,12 @@ import sys
 from collections.abc import Callable, Iterable
 from typing import Any
 
+import torch
 from tqdm import tqdm
 
 
 class UserError(Exception):
-    """A problem that the user can mend. Its message is one line that names the file and the cause."""
+    """A problem that the user can mend, in one line that names the file and the cause."""
 
 
 def say(message: str) -> None:
@@ -31,10 +32,11 @@ def first_line(error: BaseException) -> str:
 
 
 def run_command(main: Callable[[list[str]], object]) -> None:
-    """Call a script's `main`, and turn what is no fault of the code into one line and a non-zero exit."""
+    """Call a script's `main`. What is no fault of the code becomes one line and a non-zero exit."""
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace")
-    # The libraries' objects live for good. Walking through them again and again took a fifth of the start-up.
+    torch.set_flush_denormal(True)  # Adam's moments decay into denormals, which can be very slow
+    # The libraries' objects live for good. Walking through them took a fifth of the start-up.
     gc.freeze()
     gc.set_threshold(50_000)
     try:
