@@ -148,3 +148,18 @@ def read_image_set(dataset: str, grey: bool, data_dir: Path, cache: Path) -> Ima
         "digest": digest(pixels, torch.from_numpy(labels), torch.from_numpy(part)),
     }
     return ImageSet(pixels, labels, splits, about)
+
+
+def read_labelled_set(
+    dataset: str, data_dir: Path, cache: Path
+) -> tuple[Tensor, np.ndarray, np.ndarray, str]:
+    """MNIST or CIFAR-10: pixels, labels, which images are for testing, and which copy this is."""
+    from harness.colour_sets import read_colour_set
+
+    if dataset == "mnist":
+        (pixels, folders), copy = read_mnist(data_dir, cache), "MNIST"
+    else:
+        (pixels, folders), copy = read_colour_set(dataset, data_dir, 3, 32, cache)
+    classes = [folder.partition("/")[2] for folder in folders]
+    labels = np.unique(classes, return_inverse=True)[1]
+    return pixels, labels, np.char.startswith(folders, "test"), copy
