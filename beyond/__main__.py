@@ -15,9 +15,10 @@ from typing import Any
 
 import beyond
 from beyond.features import DEFAULTS
-from harness import flags, plots
+from harness import plots
 from harness.files import atomic
 from harness.messages import run_command, say
+from harness.settings import BriefParser
 from harness.text_files import Row
 
 
@@ -71,7 +72,7 @@ def test(out: Path | None, **options: Any) -> None:
 
 
 def main(argv: list[str]) -> None:
-    parser = flags.BriefParser(prog="python -m beyond", description=__doc__)
+    parser = BriefParser(prog="python -m beyond", description=__doc__)
     subparsers = parser.add_subparsers(required=True, metavar="learn | predict | test")
     for command in (learn, predict, test):
         subparser = subparsers.add_parser(command.__name__, description=__doc__)
@@ -90,7 +91,7 @@ def main(argv: list[str]) -> None:
             add("model", type=Path)
             add("data", type=Path, help="a folder of photos, or a CSV file")
         if command is predict:
-            add("--min-confidence", type=flags.share, default=0, help="leave less certain answers blank (0 to 1)")
+            add("--min-confidence", type=float, default=0, help="leave less certain answers blank (0 to 1)")
         else:
             add("--label-column", metavar="NAME", help="default: label, or the one that the model was learnt with")
         if command is test:

@@ -1,18 +1,18 @@
 """The frozen encoders that turn a user's photos or texts into features. Each can be saved inside a model."""
 
-from argparse import Namespace
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
 import torch
 from torch import Tensor
 
+import fusion_tasks
 import meml
-from common import COLOUR, GREY, light_on_dark
 from harness.device import Compute
 from harness.encoder import Encoder, load_pretrained
 from harness.files import read_json, read_tensors, write_json, write_tensors
 from harness.image_files import open_image, to_pixels
+from harness.image_sets import COLOUR, GREY, light_on_dark
 from harness.messages import UserError
 from harness.runs import read_result
 
@@ -60,18 +60,24 @@ class RunFeatures:
     batch = 64
 
     def __init__(self, folder: Path, compute: Compute) -> None:
-        from beyond import images  # not at the top: `python -m beyond.images` would then load that file twice
-
-        builders: dict[str, Callable] = {"meml": meml.build_model, "beyond.images": images.build_model}
         if (folder / "network.json").exists():
-            self.config = read_json(folder / "network.json")
-            model = builders[self.config["method"]](Namespace(**self.config), 1)
-            model.features.load_state_dict(read_tensors(folder / "features.pt"))
+            self.config = {"last_relu": True} | read_json(folder / "network.json")
+            weights = read_tensors(folder / "features.pt")
         else:
-            config = read_result(folder, tuple(builders))["config"]
-            model, _ = meml.load_model(folder, config["method"], builders[config["method"]])
-            self.config = {key: config.get(key) for key in ("method", "grey", "filters", "without", "meta_example")}
-        self.network, self.device = compute.place(model).features.eval(), compute.device
+            config = read_result(folder, ("meml", "beyond.images"))["config"]
+            names = ("method", "grey", "filters", "last_relu", "without")
+            self.config = {name: config.get(name) for name in names}
+            weights = read_tensors(folder / "checkpoint.pt")["model"]
+            weights = {k.removeprefix("features."): v for k, v in weights.items() if k.startswith("features.")}
+        channels = 1 if self.config["grey"] else 3
+        if self.config["method"] == "meml":
+            network = meml.build_features(channels, self.config["filters"], self.config["last_relu"])
+        else:
+            turns = 8 if channels == 1 and "turns" not in self.config["without"] else 1
+            network = fusion_tasks.Views(channels, turns, 1)
+        network.load_state_dict(weights)
+        self.network = network.to(compute.device).eval()
+        self.device = compute.device
 
     def __call__(self, paths: Sequence[Path]) -> Tensor:
         channels, size = GREY if self.config["grey"] else COLOUR

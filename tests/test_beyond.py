@@ -19,6 +19,7 @@ from beyond.__main__ import main
 from beyond.models import read_model
 from experiments import own_files
 from harness.messages import UserError
+from harness.text_files import read_texts
 from tests import tiny
 from tests.conftest import command, contents, write_classes
 
@@ -117,7 +118,25 @@ def test_months_of_texts(texts):
     assert beyond.test("mar", tiny.write_task("exam.csv", TOPICS, 20, 0)).accuracy > 75
     assert beyond.learn(None, "less", load="mar", forget=["pets"]).classes == ["food", "sport", "money", "sky"]
     assert beyond.test("less", "exam.csv").per_class["pets"] == (0, 20)
-    assert not any(b"cat" in content for path, content in contents("less").items() if "encoder" not in path.parts)
+    stored = contents("mar").items()
+    stored = b"".join(content for path, content in stored if "encoder" not in path.parts)
+    for name in ("jan.csv", "feb.csv", "mar.csv"):
+        assert not any(text.encode() in stored for text in read_texts(Path(name), ["text"], "label")[0])
+
+
+@pytest.mark.parametrize("name", ["texts", "photos", "meml"])
+def test_a_model_of_format_1_answers_as_it_did_and_goes_on_learning(name):
+    model = Path(__file__).parent / "fixtures" / f"model-1-{name}"
+    if name == "texts":
+        exam = tiny.write_task("exam.csv", TOPICS, 2, 0)
+        more = tiny.write_task("more.csv", ["sky"], 3, 0)
+    else:
+        exam = write_classes(Path("exam"), ["cat", "red panda", "yak", "emu"], 2, seed=1)
+        more = write_classes(Path("more"), ["sky"], 3)
+    recorded = json.loads((model / "answers.json").read_text())
+    answers = [[answer.label, answer.confidence] for answer in beyond.predict(model, exam)]
+    assert answers == [[label, pytest.approx(confidence, abs=1e-4)] for label, confidence in recorded]
+    assert beyond.learn(more, "next", load=model).new == ["sky"]
 
 
 def test_predict_keeps_rows_and_columns_and_defuses_formulas(texts):
