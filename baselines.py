@@ -18,8 +18,9 @@ import itertools
 import random
 from argparse import Namespace
 from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
+from typing import Any, Literal
 
 import torch
 import torch.nn.functional as F
@@ -27,127 +28,141 @@ from torch import Tensor, nn
 from torch.func import functional_call
 
 import fusion_tasks
+import harness
 import meml
 import meta_aug
-from common import GREY_SETS, Stream, TextTask
+from common import Splits, Stream, TextTask
 from fusion_tasks import Task
-from meta_aug import Episode
-from harness import flags, image_results
-from harness.device import Layers, choose_compute
-from harness.encoder import Encoder, remembering
-from harness.messages import UserError, run_command
-from harness.runs import Run, open_run
+from harness import Record, Run, UserError, flag, run_command
 
-# OML: MEML without the meta-example
+# OML: MEML without the meta-example. The head takes a step on each support image in turn.
 
 
 def oml_loss(model: meml.Model, task: Task, inner_lr: float) -> Tensor:
     support, query = meml.task_features(model, task)
-    head: list[meml.Layer] = list(model.head)
+    label = task.support_labels[:1]
+    weights: meml.Weights = dict(model.head.named_parameters())
     for example in support.split(1):
-        head = meml.inner_step(head, example, task.support_labels[:1], inner_lr)
-    return meml.query_loss(head, query, task.query_labels)
+        weights = meml.inner_step(model.head, weights, example, label, inner_lr)
+    return F.cross_entropy(functional_call(model.head, weights, query), task.query_labels)
 
 
-build_oml = partial(meml.build_model, attention=False)
+OML = meml.Method(build_model=partial(meml.build_model, attention=False), task_loss=oml_loss)
 
-# ANML: the inner loop trains a whole predictor, whose features a second network gates
+# ANML: those steps train a whole predictor, whose features a second network, the modulator, gates.
 
 
 def tower(channels: int) -> list[nn.Module]:
-    """(N, 1, 28, 28) -> (N, 9 * channels)."""
+    """(N, 1, 28, 28) to (N, 9 * channels)."""
     layers: list[nn.Module] = []
-    for i, inputs in enumerate((1, channels, channels)):
-        # A group for each channel is instance normalisation.
-        layers += [nn.Conv2d(inputs, channels, 3), nn.GroupNorm(channels, channels), nn.ReLU()]
-        layers.append(nn.MaxPool2d(2) if i < 2 else nn.Flatten())
+    for number, inputs in enumerate((1, channels, channels)):
+        instance_norm = nn.GroupNorm(channels, channels)
+        layers += [nn.Conv2d(inputs, channels, 3), instance_norm, nn.ReLU()]
+        layers.append(nn.MaxPool2d(2) if number < 2 else nn.Flatten())
     return layers
 
 
 class GatedFeatures(nn.Module):
     def __init__(self, filters: int) -> None:
         super().__init__()
-        gating = max(1, filters * 112 // 256)
-        self.modulator = Layers(*tower(gating), nn.Linear(9 * gating, 9 * filters), nn.Sigmoid())
-        self.predictor = Layers(*tower(filters))
+        gating = max(1, filters * 112 // 256)  # ANML has 112 channels here to the predictor's 256
+        to_gates = [nn.Linear(9 * gating, 9 * filters), nn.Sigmoid()]
+        self.modulator = meml.initialise(nn.Sequential(*tower(gating), *to_gates))
+        self.predictor = meml.initialise(nn.Sequential(*tower(filters)))
 
     def forward(self, images: Tensor) -> Tensor:
         return self.predictor(images) * self.modulator(images)
 
 
-def build_anml(config: Namespace, classes: int) -> meml.Model:
+class GatedPredictor(nn.Module):
+    """What ANML's inner loop trains. It takes gates that the modulator has already made."""
+
+    def __init__(self, predictor: nn.Module, head: nn.Module) -> None:
+        super().__init__()
+        self.predictor = predictor
+        self.head = head
+
+    def forward(self, images: Tensor, gates: Tensor) -> Tensor:
+        return self.head(self.predictor(images) * gates)
+
+
+def build_anml(settings: meml.Settings, classes: int) -> meml.Model:
     """The head is one layer, so that layer alone learns at meta-test."""
-    head = nn.Sequential(nn.Linear(9 * config.filters, classes))
-    return meml.initialise(meml.Model(GatedFeatures(config.filters), head))
+    features = GatedFeatures(settings.filters)
+    head = nn.Sequential(nn.Linear(9 * settings.filters, classes))
+    return meml.Model(features, meml.initialise(head))
 
 
 def anml_loss(model: meml.Model, task: Task, inner_lr: float) -> Tensor:
     assert isinstance(model.features, GatedFeatures)
-    parts = model.features.predictor, model.head
-    gates = model.features.modulator(torch.cat([task.support, task.query]))  # the inner loop leaves these alone
-    weights: list[dict[str, Tensor]] = [dict(part.named_parameters()) for part in parts]
-
-    def loss(images: Tensor, gates: Tensor, labels: Tensor) -> Tensor:
-        features = functional_call(parts[0], weights[0], images) * gates
-        return F.cross_entropy(functional_call(parts[1], weights[1], features), labels)
-
-    for i, image in enumerate(task.support.split(1)):
-        inner_loss = loss(image, gates[i], task.support_labels[:1])
-        grads = iter(torch.autograd.grad(inner_loss, [w for part in weights for w in part.values()], create_graph=True))
-        weights = [{name: w.add(next(grads), alpha=-inner_lr) for name, w in part.items()} for part in weights]
-    return loss(task.query, gates[len(task.support) :], task.query_labels)
+    gates = model.features.modulator(torch.cat([task.support, task.query]))
+    learner = GatedPredictor(model.features.predictor, model.head)
+    label = task.support_labels[:1]
+    weights: meml.Weights = dict(learner.named_parameters())
+    for number, image in enumerate(task.support.split(1)):
+        weights = meml.inner_step(learner, weights, (image, gates[number]), label, inner_lr)
+    logits = functional_call(learner, weights, (task.query, gates[len(task.support) :]))
+    return F.cross_entropy(logits, task.query_labels)
 
 
-def image_baseline(name: str, argv: list[str]) -> dict[str, Any]:
-    parser = flags.Parser(name, __doc__)
-    meml.add_flags(parser)
-    args = parser.read(argv)
-    args.method, args.memlx = name, False
-    if name == "oml":
-        return meml.experiment(args, meml.Method(__file__, build_oml, oml_loss))
-    if not (args.load or args.grey or args.dataset in GREY_SETS):
-        raise UserError(f"{args.dataset}: ANML's network takes 28x28 grey images. Add --grey")
-    flags.fill(args, outer_lr=1e-3)  # Deviation: ANML's own rate, even with --quick. Section 5.1 has 1e-4
-    return meml.experiment(args, meml.Method(__file__, build_anml, anml_loss))
+ANML = meml.Method(build_model=build_anml, task_loss=anml_loss)
+
+
+def image_baseline(name: str, argv: list[str]) -> Record:
+    def presets(typed: meml.Settings) -> dict[str, Any]:
+        harness.refuse(typed, ["memlx"], f"on {name}")
+        changes = meml.presets(replace(typed, method=name)) | {"method": name}
+        if name == "anml":
+            harness.refuse(typed, ["last_relu"], "on anml, whose features always have one")
+            if not changes["grey"]:
+                raise UserError(f"{typed.dataset}: ANML takes 28x28 grey images. Add --grey")
+            changes["outer_lr"] = 1e-3  # Deviation: ANML's own. Section 5.1 has 1e-4
+        return changes
+
+    settings = harness.read_flags(meml.Settings, argv, __doc__, presets)
+    return meml.run_method(settings, OML if name == "oml" else ANML, __file__)
 
 
 # The control for images: MEML's meta-test, on features that no meta-training has touched
 
 
-def frozen_images(argv: list[str]) -> dict[str, Any]:
-    parser = flags.Parser("frozen", __doc__)
-    parser.add_argument("--features", choices=["pixels", "untrained", "embedding"], default="untrained")
-    meml.add_flags(parser)
-    args = parser.read(argv)
-    args.method = "frozen"
-    flags.refuse(args, [*meml.TRAINING_FLAGS, "load", "clusters"], "on frozen, which trains nothing")
-    unused = {
-        "pixels": [*fusion_tasks.CLUSTER_FLAGS, "filters"],
-        "untrained": fusion_tasks.CLUSTER_FLAGS,
-        "embedding": ["filters"],
-    }
-    flags.refuse(args, unused[args.features], f"with --features {args.features}")
-    compute, data = choose_compute(args.device, args.precision), fusion_tasks.load_data(args)
-    meml.fill_test_flags(args, data, optional=False)
-    if args.features == "untrained":
-        meml.fill_filters(args)
-    elif args.features == "embedding":
-        fusion_tasks.fill_embedding_flags(args)
-    with open_run(args, __file__, data.about, compute) as run:
-        if not run.result:
-            features: nn.Module = nn.Flatten()
-            if args.features == "embedding":
-                features, _ = fusion_tasks.learn_embedding(data.train.pixels, args, compute)
-            torch.manual_seed(args.seed)
-            if args.features == "untrained":
-                model = build_oml(args, 1)
-            else:
-                size = fusion_tasks.embed(features, data.train.pixels[:1], compute.device).shape[1]
-                model = meml.Model(features, meml.build_head(size, 1))
-            meml.finish(compute.place(model), data, args, run, None)
-    assert run.result
-    print(image_results.table(run.result))
-    return run.result
+@dataclass(frozen=True)
+class FrozenSettings(meml.Settings):
+    """The control."""
+
+    method: str = "frozen"
+    features: Literal["pixels", "untrained", "embedding"] = flag("untrained", "what is tested")
+
+
+def test_frozen(settings: FrozenSettings, data: Splits, run: Run) -> Record:
+    features: nn.Module = nn.Flatten()  # the pixels
+    if settings.features == "embedding":
+        embedding = fusion_tasks.build_embedding(settings, data.train.pixels)
+        embedding.train_once(data.train.pixels, settings, run)
+        features = embedding.network
+    torch.manual_seed(settings.seed)
+    if settings.features == "untrained":
+        model = OML.build_model(settings, 1)
+    else:
+        size = harness.embed(features, data.train.pixels[:1], run.device).shape[1]
+        model = meml.Model(features, meml.initialise(meml.build_head(size, 1)))
+    scores = meml.meta_test(run.accelerate(model), data, settings, run)
+    return harness.finish_image_run(run, scores)
+
+
+def frozen_images(argv: list[str]) -> Record:
+    def presets(typed: FrozenSettings) -> dict[str, Any]:
+        unused = ["memlx", "oracle", "steps", "inner_lr", "outer_lr", "schedule", "load", "clusters"]
+        if typed.features != "untrained":
+            unused += ["filters", "last_relu"]
+        if typed.features != "embedding":
+            unused += ["embedding", "embedding_steps", "embedding_seed"]
+        harness.refuse(typed, unused, f"on frozen with --features {typed.features}")
+        return meml.presets(typed)
+
+    settings = harness.read_flags(FrozenSettings, argv, __doc__, presets)
+    data = fusion_tasks.load_data(settings)
+    return harness.run_on_images(settings, data, __file__, partial(test_frozen, settings, data))
 
 
 # PSCL, SS-MTL and FSCL: Meta-Aug's model and loops, on other episodes

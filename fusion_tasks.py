@@ -1,17 +1,20 @@
 """Phases 1 and 2 of FUSION: unlabelled images -> embeddings -> clusters -> unbalanced tasks.
 
-Bertugli, Vincenzi, Calderara and Passerini, "Generalising via Meta-Examples for Continual Learning in the Wild",
-section 3. meml.py and baselines.py call this by themselves; run it alone to look at the clusters first.
+Bertugli, Vincenzi, Calderara and Passerini, "Generalising via Meta-Examples for Continual
+Learning in the Wild", section 3. A network learns, with no label, to give similar images similar
+vectors. Those are clustered, and each cluster stands in for a class.
+
+meml.py calls this by itself. Run it alone to look at the clusters first:
 
     python fusion_tasks.py --dataset omniglot
     python fusion_tasks.py --dataset my_photos/ --clusters 50
 """
 
-from argparse import Namespace
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from pathlib import Path
-from typing import Any, NamedTuple
+from itertools import pairwise
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import torch
@@ -19,363 +22,472 @@ import torch.nn.functional as F
 from numpy.random import Generator, default_rng
 from torch import Tensor, nn
 
-from common import (
-    COLOUR,
-    COLOUR_SETS,
-    GREY,
-    GREY_SETS,
-    Images,
-    Splits,
-    cluster_quality,
-    groups,
-    load_images,
-    random_crop,
-)
-from harness import flags, plots
-from harness.device import Compute, Layers, adam, choose_compute, graphed, send
-from harness.files import cached, digest, read_tensors
-from harness.fingerprint import fingerprint
-from harness.messages import UserError, run_command, say
-from harness.runs import Run, open_run
+import common
+import harness
+from common import Images, Splits, groups
+from harness import Record, Run, UserError, flag, to_device
 
-# Phase 1, grey images: ACAI (Berthelot et al. 2019), an autoencoder whose mixed codes must fool a critic
+# Settings
+
+
+@dataclass(frozen=True)
+class TaskSettings(harness.RunSettings):
+    """Data and tasks. The defaults are for Omniglot."""
+
+    method: str = "tasks"
+    dataset: str = flag("omniglot", harness.DATASET_HELP, parse=harness.dataset_name)
+    grey: bool = flag(False, "read a folder as 28x28 grey, like Omniglot, not as 84x84 colour")
+    quick: bool = flag(False, "a reduced budget, which takes minutes on a CPU")
+    embedding: Literal["acai", "deepcluster", "contrastive"] = flag("acai", "phase 1's network")
+    embedding_steps: int = flag(2000, "to train it for", least=0)
+    embedding_seed: int = flag(0, "not --seed, so that all seeds share one embedding", least=0)
+    clusters: int | None = flag(None, "k (default: 1100, or 256 off Omniglot)", least=2)
+
+
+STEPS = {"acai": 2000, "deepcluster": 3000, "contrastive": 2000}
+QUICK_STEPS = {"acai": 1000, "deepcluster": 200, "contrastive": 350}
+
+
+# Phase 1 for grey images: ACAI (Berthelot et al. 2019). An autoencoder learns to rebuild images,
+# and also to decode a mix of two codes so well that a critic cannot tell how they were mixed.
 
 
 def acai_conv(inputs: int, outputs: int, kernel: int = 3) -> nn.Conv2d:
     conv = nn.Conv2d(inputs, outputs, kernel, padding="same")
-    nn.init.normal_(conv.weight, std=(1.04 * inputs * kernel**2) ** -0.5)  # ACAI's rule for a slope of 0.2
+    nn.init.normal_(conv.weight, std=(1.04 * inputs * kernel**2) ** -0.5)  # 1.04 = 1 + slope^2
     nn.init.zeros_(conv.get_parameter("bias"))
     return conv
 
 
-def acai_scale(inputs: int, outputs: int, resize: nn.Module) -> list[nn.Module]:
+def acai_scales(widths: tuple[int, ...], resize: nn.Module) -> list[nn.Module]:
+    """Two convolutions and a change of size, from each width to the next."""
     leaky = nn.LeakyReLU(0.2, inplace=True)
-    return [acai_conv(inputs, outputs), leaky, acai_conv(outputs, outputs), leaky, resize]
+    layers: list[nn.Module] = []
+    for inputs, outputs in pairwise(widths):
+        layers += [acai_conv(inputs, outputs), leaky, acai_conv(outputs, outputs), leaky, resize]
+    return layers
 
 
-def acai_encoder(channels: int) -> Layers:
-    """(N, C, 32, 32) -> (N, 16, 4, 4). The critic has the same layers."""
-    scales = [layer for sizes in ((16, 16), (16, 32), (32, 64)) for layer in acai_scale(*sizes, nn.AvgPool2d(2))]
-    return Layers(acai_conv(channels, 16, 1), *scales, acai_conv(64, 128), nn.LeakyReLU(0.2), acai_conv(128, 16))
+def acai_encoder(channels: int) -> nn.Sequential:
+    """(N, C, 32, 32) to (N, 16, 4, 4)."""
+    scales = acai_scales((16, 16, 32, 64), nn.AvgPool2d(2))
+    first = acai_conv(channels, 16, kernel=1)
+    return nn.Sequential(first, *scales, acai_conv(64, 128), nn.LeakyReLU(0.2), acai_conv(128, 16))
 
 
-def acai_decoder(channels: int) -> Layers:
-    double = nn.Upsample(scale_factor=2)
-    scales = [layer for sizes in ((16, 64), (64, 32), (32, 16)) for layer in acai_scale(*sizes, double)]
-    return Layers(*scales, acai_conv(16, 16), nn.LeakyReLU(0.2), acai_conv(16, channels))
+def acai_decoder(channels: int) -> nn.Sequential:
+    scales = acai_scales((16, 64, 32, 16), nn.Upsample(scale_factor=2))
+    return nn.Sequential(*scales, acai_conv(16, 16), nn.LeakyReLU(0.2), acai_conv(16, channels))
 
 
 class ACAI(nn.Module):
     def __init__(self, channels: int) -> None:
         super().__init__()
-        self.encoder, self.decoder, self.critic = acai_encoder(channels), acai_decoder(channels), acai_encoder(channels)
+        self.encoder = acai_encoder(channels)
+        self.decoder = acai_decoder(channels)
+        self.critic = acai_encoder(channels)
 
-    @staticmethod
-    def prepare(images: Tensor) -> Tensor:
+    def prepare(self, images: Tensor) -> Tensor:
         """To 32x32 in -1..1: small images are padded, and large ones shrunk."""
-        pad = (32 - images.shape[-1]) // 2
-        return 2 * (F.pad(images, [pad] * 4, "replicate") if pad >= 0 else F.adaptive_avg_pool2d(images, 32)) - 1
+        margin = (32 - images.shape[-1]) // 2
+        if margin < 0:
+            return 2 * F.adaptive_avg_pool2d(images, 32) - 1
+        return 2 * F.pad(images, [margin] * 4, "replicate") - 1
 
     def forward(self, images: Tensor) -> Tensor:
         return self.encoder(self.prepare(images)).flatten(1)
 
     def losses(self, images: Tensor, share: Tensor) -> tuple[Tensor, Tensor]:
-        """The autoencoder's loss and the critic's. Each code is mixed with another's in `share` (N,), 0 to 0.5."""
+        """The autoencoder's and the critic's. `share` (N,), up to 0.5, is each code's in a mix."""
         x = self.prepare(images)
         code = self.encoder(x)
         rebuilt = self.decoder(code)
         mixed = self.decoder(torch.lerp(code.flip(0), code, share.view(-1, 1, 1, 1)))
-        guess = self.critic(mixed).mean((1, 2, 3))  # the critic's guess of the share
-        unmixed = self.critic(torch.lerp(rebuilt, x, 0.2).detach()).mean((1, 2, 3))
-        autoencoder_loss = F.mse_loss(rebuilt, x) + 0.5 * guess.square().mean()
-        return autoencoder_loss, F.mse_loss(guess, share) + unmixed.square().mean()
+        guessed_share = self.critic(mixed).mean((1, 2, 3))
+        unmixed = torch.lerp(rebuilt, x, 0.2).detach()  # the critic should answer 0 to these
+        guess_for_unmixed = self.critic(unmixed).mean((1, 2, 3))
+        autoencoder_loss = F.mse_loss(rebuilt, x) + 0.5 * guessed_share.square().mean()
+        critic_loss = F.mse_loss(guessed_share, share) + guess_for_unmixed.square().mean()
+        return autoencoder_loss, critic_loss
 
 
-def train_acai(model: ACAI, pixels: Tensor, config: Namespace, run: Run) -> None:
-    # Deviation: ACAI's authors take 262,144 steps at 1e-4, a day on a CPU core. We take few, at ten times the rate.
-    optimiser = adam(model.parameters(), 1e-3)
+def train_acai(model: ACAI, pixels: Tensor, steps: int, seed: int, run: Run) -> None:
+    # Deviation: ACAI takes 262,144 steps at 1e-4, a day on a CPU. We take few, at a higher rate.
+    optimiser = harness.adam(model.parameters(), 1e-3)
+    autoencoder = [*model.encoder.parameters(), *model.decoder.parameters()]
 
+    @harness.graphed  # only a speed-up, on a GPU
     def update(images: Tensor, share: Tensor) -> Tensor:
         autoencoder_loss, critic_loss = model.losses(images, share)
         optimiser.zero_grad()
-        autoencoder_loss.backward(inputs=[*model.encoder.parameters(), *model.decoder.parameters()], retain_graph=True)
+        autoencoder_loss.backward(inputs=autoencoder, retain_graph=True)
         critic_loss.backward(inputs=list(model.critic.parameters()))
         optimiser.step()
         return autoencoder_loss.detach()
 
-    step_on_device = graphed(update, pixels.device)
-    for step in run.steps("ACAI", config.embedding_steps, model=model, optimiser=optimiser):
-        rng = default_rng([config.embedding_seed, step])
-        rows, share = rng.integers(len(pixels), size=64), rng.random(64, np.float32) / 2
-        run.log(step_on_device(pixels[send(rows, pixels.device)] / 255, send(share, pixels.device)))
+    for step in run.resumable("ACAI", steps, model=model, optimiser=optimiser):
+        rng = default_rng([seed, step])
+        images = batch_of(pixels, rng.integers(len(pixels), size=64))
+        share = to_device(rng.random(64, np.float32) / 2, pixels.device)
+        run.log(update(images, share))
 
 
-# Phase 1, colour images: DeepCluster (Caron et al. 2018), a network that learns to predict its own clusters
+# Phase 1 for colour images: DeepCluster (Caron et al. 2018). A network clusters its own features,
+# learns to predict those clusters, and repeats.
 
 
 class DeepCluster(nn.Module):
-    # Deviation: five small convolutions for 84x84 images. The original is AlexNet or VGG-16 at 224x224.
+    # Deviation: five small convolutions at 84x84. The original is AlexNet or VGG-16 at 224x224.
     def __init__(self, images: int) -> None:
         super().__init__()
         layers: list[nn.Module] = []
-        for inputs, outputs in ((2, 32), (32, 64), (64, 128), (128, 256), (256, 256)):
+        for inputs, outputs in pairwise((2, 32, 64, 128, 256, 256)):
             stride = 1 if inputs == outputs else 2
-            layers += [nn.Conv2d(inputs, outputs, 3, stride, 1, bias=False), nn.BatchNorm2d(outputs), nn.ReLU()]
-        self.body = Layers(*layers, nn.AdaptiveAvgPool2d(2), nn.Flatten(), nn.Linear(1024, 512))
-        self.top = nn.Linear(512, images // 40 + 2)  # its own clusters of about 40 images, which are not the tasks'
-        edges = torch.tensor([[1.0, 0, -1], [2, 0, -2], [1, 0, -1]])
-        self.sobel = nn.Buffer(torch.stack([edges, edges.T])[:, None])
+            conv = nn.Conv2d(inputs, outputs, 3, stride, padding=1, bias=False)
+            layers += [conv, nn.BatchNorm2d(outputs), nn.ReLU()]
+        layers += [nn.AdaptiveAvgPool2d(2), nn.Flatten(), nn.Linear(1024, 512)]
+        self.body = nn.Sequential(*layers)
+        self.top = nn.Linear(512, images // 40 + 2)  # its own clusters, which are not the tasks'
+        sobel = torch.tensor([[1.0, 0, -1], [2, 0, -2], [1, 0, -1]])
+        self.sobel = nn.Buffer(torch.stack([sobel, sobel.T])[:, None])
 
     def forward(self, images: Tensor) -> Tensor:
-        return self.body(F.conv2d(images.mean(1, keepdim=True), self.sobel, padding=1))  # edges, so not colours
+        grey = images.mean(dim=1, keepdim=True)
+        edges = F.conv2d(grey, self.sobel, padding=1)  # so that it cannot cluster by colour
+        return self.body(edges)
 
 
-def whiten(features: Tensor) -> Tensor:
-    """PCA to at most 256 dimensions of equal variance, then unit length."""
-    centred = (features - features.mean(0)).double()
-    variances, axes = torch.linalg.eigh(centred.T @ centred / len(centred))
-    keep = min(256, max(2, len(centred) // 4))  # few images whitened in full would all be equally far apart
-    return F.normalize(centred @ axes[:, -keep:] / (variances[-keep:].clamp(min=0) + 1e-12).sqrt()).float()
-
-
-def recluster(model: DeepCluster, pixels: Tensor, rng: Generator) -> Tensor:
+def relabel(model: DeepCluster, pixels: Tensor, rng: Generator) -> Tensor:
     """New clusters, and a new top layer: the old one's outputs stood for other clusters."""
     model.top.weight.data.copy_(torch.from_numpy(rng.normal(0, 0.01, model.top.weight.shape)))
     model.top.bias.data.zero_()
-    return kmeans(whiten(embed(model, pixels)), model.top.out_features, int(rng.integers(2**31)))
+    seed = int(rng.integers(2**31))
+    return whitened_kmeans(harness.embed(model, pixels), model.top.out_features, seed)
 
 
 def train_deepcluster(
-    model: DeepCluster, pixels: Tensor, config: Namespace, run: Run, relabel: Callable = recluster
+    model: DeepCluster, pixels: Tensor, steps: int, seed: int, run: Run, relabel: Callable = relabel
 ) -> None:
     optimiser = torch.optim.SGD(model.parameters(), lr=0.05, momentum=0.9, weight_decay=1e-5)
-    epoch = max(20, len(pixels) // 128)
-    state: dict[str, Tensor] = {}
-    members: list[np.ndarray] = []
-    for step in run.steps("DeepCluster", config.embedding_steps, model=model, optimiser=optimiser, state=state):
-        rng = default_rng([config.embedding_seed, step])
+    epoch = max(20, len(pixels) // 128)  # in steps
+    clusters = torch.zeros(len(pixels), dtype=torch.long)
+    state = {"model": model, "optimiser": optimiser, "clusters": clusters}
+    for step in run.resumable("DeepCluster", steps, **state):
+        rng = default_rng([seed, step])
         if step % epoch == 0:
-            state["clusters"], members = relabel(model, pixels, rng), []
+            clusters[:] = relabel(model, pixels, rng)
             optimiser.state.clear()  # the momentum was for the old labels
-        members = members or groups(state["clusters"].numpy())
-        drawn = rng.integers(len(members), size=128)  # every cluster equally often, or one would swallow the rest
+        members = groups(clusters.numpy())
+        drawn = rng.integers(len(members), size=128)  # equally often, or one swallows the rest
         rows = np.array([rng.choice(members[cluster]) for cluster in drawn])
-        targets = state["clusters"].numpy()[rows]
-        images = random_crop(pixels[send(rows, pixels.device)] / 255, rng)
-        loss = F.cross_entropy(model.top(model.train()(images).relu()), send(targets, pixels.device))
+        images = common.random_crop(batch_of(pixels, rows), rng)
+        logits = model.top(model.train()(images).relu())
+        loss = F.cross_entropy(logits, to_device(clusters.numpy()[rows], pixels.device))
         optimiser.zero_grad()
         loss.backward()
         optimiser.step()
         run.log(loss)
 
 
-# Phase 2: clusters, and the tasks drawn from them
+# Phase 1, ours and not the paper's: `--embedding contrastive`. A network first learns that two
+# warps of an image belong together. Then, in rounds, it clusters its features and learns to give
+# every warp of an image that image's cluster. A turned character counts as another character.
 
 
-@torch.no_grad()
-def embed(model: nn.Module, pixels: Tensor, device: torch.device | None = None) -> Tensor:
-    """A model's output for every image, (N, D). Images stay bytes until they are batched."""
-    model.eval()
-    batches = pixels.split(1024 if (device or pixels.device).type == "cuda" else 64)
-    return torch.cat([model(batch.to(device or pixels.device) / 255) for batch in batches])
+def turn(images: Tensor, number: int) -> Tensor:
+    """One of the eight symmetries of a square. Number 0 changes nothing."""
+    mirrored = images.flip(3) if number >= 4 else images
+    return mirrored.rot90(number % 4, dims=(2, 3))
 
 
-def kmeans(embeddings: Tensor, clusters: int, seed: int) -> Tensor:
-    """The cluster of each row. No size is imposed on a cluster: the imbalance is the paper's point."""
+class Views(nn.Module):
+    """A vector of the given `length`: 128 features for each of an image's first `turns` turns."""
+
+    ZOOMS = (1.0, 1.08, 0.96, 1.04, 1.12, 0.92, 0.88, 0.9)  # so that the views' errors differ
+
+    def __init__(self, channels: int, turns: int, length: float = 2) -> None:
+        super().__init__()
+        layers: list[nn.Module] = []
+        for number, (inputs, outputs) in enumerate(pairwise((channels, 32, 64, 128, 128, 128))):
+            stride = 2 if inputs == 3 else 1  # colour images are larger
+            layers.append(nn.Conv2d(inputs, outputs, 3, stride, padding=1, bias=False))
+            if number in (0, 1, 3):
+                layers.append(nn.MaxPool2d(2, ceil_mode=True))
+            layers += [nn.BatchNorm2d(outputs), nn.ReLU(inplace=True)]
+        layers += [nn.AdaptiveAvgPool2d(4), nn.Flatten(), nn.Linear(2048, 128), nn.BatchNorm1d(128)]
+        self.network = nn.Sequential(*layers)
+        self.turns = turns
+        self.length = length
+
+    def forward(self, images: Tensor) -> Tensor:
+        views = []
+        for number, zoom in enumerate(self.ZOOMS[: self.turns]):
+            maps = np.dstack([zoom * np.eye(2, 3)] * len(images))
+            views.append(F.normalize(self.network(common.resample(turn(images, number), maps))))
+        return self.length * F.normalize(torch.cat(views, dim=1))
+
+
+def contrastive_loss(first: Tensor, second: Tensor) -> Tensor:
+    """Each of 2N warps must pick out the other warp of its image, by cosine."""
+    warps = F.normalize(torch.cat([first, second]))
+    logits = (warps @ warps.T / 0.1).fill_diagonal_(-torch.inf)  # at a temperature of 0.1
+    partners = torch.arange(len(warps), device=warps.device).roll(len(first))
+    return F.cross_entropy(logits, partners)
+
+
+def train_contrastive(
+    views: Views,
+    pixels: Tensor,
+    steps: int,
+    seed: int,
+    run: Run,
+    round_steps: int | None = None,
+    count: int | None = None,
+    cluster: Callable | None = None,
+    warp: Callable = common.warp,
+) -> None:
+    """The last four arguments are for beyond/images.py, which measures what each part is worth."""
+    round_steps = round_steps or math.ceil(min(steps / 2, max(20, 4 * len(pixels) / 256)))
+    count = count or max(2, min(1100, len(pixels) // 20))  # its own clusters, not the tasks'
+    clusters = torch.zeros(len(pixels), dtype=torch.long)
+    centres = nn.Embedding(count * views.turns, 128, device=pixels.device)  # of each turn of each
+    parameters = [*views.parameters(), centres.weight]
+    optimiser = torch.optim.AdamW(parameters, weight_decay=0.05, fused=True)
+    state = {"views": views, "centres": centres, "optimiser": optimiser, "clusters": clusters}
+    for step in run.resumable("contrastive", steps, **state):
+        rng = default_rng([seed, step])
+        first_round = step < round_steps
+        if step % round_steps == 0 and not first_round:
+            features = harness.embed(views, pixels)
+            clusters[:] = (cluster or ward)(features, count, seed)
+            centres.weight.data[:] = F.normalize(sums(features, clusters, count).view(-1, 128))
+            optimiser.state.pop(centres.weight, None)  # the moments were for the old clusters
+        rows = rng.choice(len(pixels), min(len(pixels), 128 if first_round else 256), replace=False)
+        parts = batch_of(pixels, rows).tensor_split(views.turns)  # each gets a turn of its own
+        images = torch.cat([turn(part, number) for number, part in enumerate(parts)])
+        gentle = step > steps / 2  # strong warps find the clusters, but blur similar characters
+        views.train()
+        if first_round:
+            features = views.network(warp(torch.cat([images, images]), rng, gentle=gentle))
+            loss = contrastive_loss(*features.chunk(2))
+        else:
+            features = views.network(warp(images, rng, gentle=gentle))
+            turns = np.repeat(np.arange(views.turns), [len(part) for part in parts])
+            labels = to_device(clusters.numpy()[rows] * views.turns + turns, pixels.device)
+            logits = 16 * F.normalize(features) @ F.normalize(centres.weight).T
+            loss = F.cross_entropy(logits, labels)
+        harness.anneal(optimiser, 3e-3, step / steps)
+        optimiser.zero_grad()
+        loss.backward()
+        optimiser.step()
+        run.log(loss)
+
+
+# Phase 2: clusters. Each function gives the cluster (N,) of each embedding (N, D). None imposes a
+# size on a cluster: the imbalance is the paper's point.
+
+
+def kmeans(embeddings: Tensor, count: int, seed: int) -> Tensor:
     from sklearn.cluster import KMeans
     from threadpoolctl import threadpool_limits
 
-    with threadpool_limits(min(2, torch.get_num_threads()), "openmp"):  # more threads add in an order that varies
-        found = KMeans(clusters, n_init=1, random_state=seed).fit_predict(embeddings.cpu().numpy())
-    return torch.from_numpy(np.unique(found, return_inverse=True)[1])  # duplicate images can leave one empty
+    # More than two threads add their sums in an order that varies, and so would the clusters.
+    with threadpool_limits(min(2, torch.get_num_threads()), "openmp"):
+        found = KMeans(count, n_init=1, random_state=seed).fit_predict(embeddings.cpu().numpy())
+    return torch.from_numpy(found).long()
+
+
+def whitened_kmeans(embeddings: Tensor, count: int, seed: int) -> Tensor:
+    """DeepCluster's way: first PCA to at most 256 dimensions of equal variance."""
+    centred = (embeddings - embeddings.mean(dim=0)).double()
+    variances, axes = torch.linalg.eigh(centred.T @ centred / len(centred))  # the largest last
+    keep = min(256, max(2, len(centred) // 4))  # with more, few images would all be equidistant
+    deviations = (variances[-keep:].clamp(min=0) + 1e-12).sqrt()
+    return kmeans(F.normalize(centred @ axes[:, -keep:] / deviations).float(), count, seed)
+
+
+def main_directions(embeddings: Tensor) -> Tensor:
+    """The 128 directions in which the embeddings are longest, at unit length."""
+    _, axes = torch.linalg.eigh(embeddings.T @ embeddings)
+    return F.normalize(embeddings @ axes[:, -128:])
+
+
+def ward(embeddings: Tensor, count: int, seed: int) -> Tensor:
+    """Ours: merge neighbours, the cheapest merge first. Small clusters are purer than k-means's."""
+    from scipy.sparse import eye
+    from sklearn.cluster import AgglomerativeClustering
+    from sklearn.neighbors import kneighbors_graph
+
+    points = main_directions(embeddings).cpu()
+    order = default_rng(seed).permutation(len(points))  # the files' order gives their classes away
+    shuffled = points[order].numpy()
+    neighbours = kneighbors_graph(shuffled, min(10, len(points) - 1))
+    neighbours += eye(len(points), k=1)  # a chain through all, so that the graph is in one piece
+    merged = AgglomerativeClustering(count, connectivity=neighbours).fit_predict(shuffled)
+    clusters = torch.from_numpy(merged[order.argsort()])
+    for _ in range(3):  # a merge is never undone, so now each image may move to the nearest centre
+        centres = F.normalize(sums(points, clusters, count))
+        clusters = torch.cat([(part @ centres.T).argmax(dim=1) for part in points.split(4096)])
+    return clusters
+
+
+def sums(embeddings: Tensor, clusters: Tensor, count: int) -> Tensor:
+    """The sum (count, D) of each cluster's embeddings."""
+    zeros = embeddings.new_zeros(count, embeddings.shape[1])
+    return zeros.index_add(0, clusters.to(embeddings.device), embeddings)
+
+
+# Phase 2: tasks
+
+
+def batch_of(pixels: Tensor, rows: np.ndarray) -> Tensor:
+    """Images are kept as bytes, and become floats in 0..1 only here."""
+    return pixels[to_device(rows, pixels.device)] / 255
 
 
 class Task(NamedTuple):
-    support: Tensor  # Eq. 1: (K, C, H, W) in 0..1, all of one cluster
+    support: Tensor  # Eq. 1: (K, C, H, W), all from one cluster
     support_labels: Tensor  # (K,), that cluster's number
-    query: Tensor  # Eq. 2: (Q, C, H, W), more of that cluster and some of the others
+    query: Tensor  # Eq. 2: (Q, C, H, W), more from that cluster and some from the others
     query_labels: Tensor  # (Q,)
 
 
-@dataclass
 class Tasks:
-    """The distribution p(T): one task for each cluster."""
+    """The distribution p(T), with a task for each cluster."""
 
-    pixels: Tensor  # (N, C, H, W) bytes, on the device
-    members: list[np.ndarray]  # the rows of each cluster
-    sizes: np.ndarray  # how many of a cluster's images one task takes
-
-    def __post_init__(self) -> None:
-        counts = [len(rows) for rows in self.members]
-        self.rows, self.starts = np.concatenate(self.members), np.cumsum([0, *counts])
-        self.labels = np.repeat(np.arange(len(counts)), counts)
+    def __init__(self, pixels: Tensor, members: list[np.ndarray], sizes: np.ndarray) -> None:
+        self.pixels = pixels  # (N, C, H, W) bytes
+        self.members = members  # each cluster's rows of `pixels`
+        self.sizes = sizes  # how many of each cluster's images a task takes
+        self.rows = np.concatenate(members)
+        self.labels = np.repeat(np.arange(len(members)), [len(rows) for rows in members])
 
     def sample(self, rng: Generator) -> Task:
-        """Two thirds of a cluster are the support. The rest, and 10 images of other clusters, are the query."""
+        """Two thirds of a cluster are the support. The rest and 10 other images are the query."""
         cluster = rng.integers(len(self.members))
-        start, count = self.starts[cluster], len(self.members[cluster])
-        own = start + rng.choice(count, self.sizes[cluster], replace=False)
-        others = rng.choice(len(self.rows) - count, min(10, len(self.rows) - count), replace=False)
-        others += count * (others >= start)  # skip over this cluster's own rows
-        images = self.pixels[send(self.rows[np.concatenate([own, others])], self.pixels.device)] / 255
-        mine = self.own_images(images[: len(own)], rng)
-        labels = send(np.concatenate([np.full(len(mine), cluster), self.labels[others]]), images.device)
-        support = max(1, 2 * len(mine) // 3)  # a cluster of one image is all support
-        return Task(mine[:support], labels[:support], torch.cat([mine[support:], images[len(own) :]]), labels[support:])
+        own_rows = rng.choice(self.members[cluster], self.sizes[cluster], replace=False)
+        outside = np.flatnonzero(self.labels != cluster)
+        others = rng.choice(outside, min(10, len(outside)), replace=False)
+        own_images = self.own_images(own_rows, rng)
+        images = torch.cat([own_images, batch_of(self.pixels, self.rows[others])])
+        numbers = np.concatenate([np.full(len(own_images), cluster), self.labels[others]])
+        labels = to_device(numbers, images.device)
+        cut = max(1, 2 * len(own_images) // 3)  # a cluster of one image is all support
+        return Task(images[:cut], labels[:cut], images[cut:], labels[cut:])
 
-    def own_images(self, images: Tensor, rng: Generator) -> Tensor:
-        """However few they are. An ablation in experiments/ fills them up here."""
-        return images
+    def own_images(self, rows: np.ndarray, rng: Generator) -> Tensor:
+        """However few they are. An ablation in experiments/ pads them with augmented copies."""
+        return batch_of(self.pixels, rows)
 
 
 def task_sizes(counts: np.ndarray, *, whole: bool) -> np.ndarray:
-    """A task is its `whole` cluster, or 10 to 30 of its images, more for a larger cluster (section 5.1)."""
+    """A task is its `whole` cluster, or 10 to 30 images, more for a larger one (section 5.1)."""
     if whole:
-        return np.minimum(counts, 200)  # a limit on a step's memory, which the paper's settings never reach
-    return np.minimum(counts, np.interp(counts, [counts.min(), counts.max()], [10, 30]).round().astype(int))
+        return np.minimum(counts, 200)  # a limit on memory, which the paper's settings never reach
+    in_proportion = np.interp(counts, [counts.min(), counts.max()], [10, 30])
+    return np.minimum(counts, in_proportion.round().astype(int))
 
 
-# Both phases, cached
+# Both phases
 
 
-def learn_embedding(
-    pixels: Tensor, args: Namespace, compute: Compute, train: Callable | None = None
-) -> tuple[nn.Module, Path]:
-    """Phase 1, once for each set of images, settings and version of the code. It sees no label."""
-    fit: Callable = train or (train_acai if args.embedding == "acai" else train_deepcluster)
-    config = Namespace(**{key: getattr(args, key) for key in ("embedding", "embedding_steps", "embedding_seed")})
-    config.precision = args.precision
-    code = fingerprint(fit.__code__.co_filename)
-    identity = {"config": vars(config), "data": {"digest": digest(pixels)}, "code": code}
-    torch.manual_seed(args.embedding_seed)
-    model: nn.Module = ACAI(pixels.shape[1]) if args.embedding == "acai" else DeepCluster(len(pixels))
-    model = compute.place(model).to(memory_format=torch.channels_last)
-    with Run(args.cache_dir / f"{args.embedding}-{digest(identity)}", identity, compute, shared=True) as run:
-        if not run.result:
-            fit(model, pixels.to(compute.device), config, run)
-            run.finish({}, model.state_dict())
-    model.load_state_dict(read_tensors(run.folder / "checkpoint.pt"))
-    return model, run.folder
+def build_embedding(settings: TaskSettings, pixels: Tensor) -> harness.Embedding:
+    """An untrained network, the function that trains it, and the one that clusters its output."""
+    torch.manual_seed(settings.embedding_seed)
+    channels = pixels.shape[1]
+    if settings.embedding == "acai":
+        return harness.Embedding(ACAI(channels), train_acai, kmeans)
+    if settings.embedding == "contrastive":
+        turns = 8 if channels == 1 else 1  # a mirrored photo still shows the same thing
+        return harness.Embedding(Views(channels, turns), train_contrastive, ward)
+    return harness.Embedding(DeepCluster(len(pixels)), train_deepcluster, whitened_kmeans)
+
+
+def cluster_count(settings: TaskSettings, images: int) -> int:
+    """The paper's k on the full datasets. A reduced copy or a small folder gets fewer clusters."""
+    most = 1100 if settings.dataset == "omniglot" else 256
+    images_each = 80 if settings.dataset == "mini_imagenet" else 20
+    count = settings.clusters or max(2, min(most, images // images_each))
+    if images < count:
+        raise UserError(f"{settings.dataset} has {images} images, fewer than the {count} clusters")
+    return count
 
 
 def find_clusters(
-    train: Images, args: Namespace, compute: Compute, learn: Callable = learn_embedding
-) -> tuple[np.ndarray, dict[str, Any]]:
-    """The cluster of each training image, and a report on them. The labels serve the report alone."""
-    model, folder = learn(train.pixels, args, compute)
-
-    def cluster() -> Tensor:
-        say(f"k-means: {len(train.pixels):,} images into {args.clusters:,} clusters")
-        embeddings = embed(model, train.pixels, compute.device)
-        return kmeans(embeddings if args.embedding == "acai" else whiten(embeddings), args.clusters, args.seed)
-
-    name = f"clusters-{args.clusters}-seed-{args.seed}"
-    clusters = cached(folder / f"{name}.pt", cluster).numpy()
-    if clusters.max() == 0:
-        raise UserError(f"{args.dataset}: the training images are all alike, and form a single cluster")
-    labels = digest(torch.from_numpy(train.labels))
-    quality = cached(folder / f"{name}-labels-{labels}.pt", lambda: cluster_quality(clusters, train.labels))
-    sizes = np.percentile(np.bincount(clusters), [0, 25, 50, 75, 100], method="nearest").tolist()
-    report = {"count": int(clusters.max() + 1), "size_quartiles": sizes, "digest": digest(torch.from_numpy(clusters))}
-    return clusters, report | quality
+    train: Images, settings: TaskSettings, run: Run, build: Callable = build_embedding
+) -> np.ndarray:
+    """The cluster of each training image. Its label is read only to report the clusters' purity."""
+    embedding = build(settings, train.pixels)
+    count = cluster_count(settings, len(train.pixels))
+    clusters = embedding.train_and_cluster(train.pixels, count, settings, run)  # both are cached
+    harness.report_clusters(clusters, common.cluster_quality(clusters, train.labels), run)
+    return clusters
 
 
 def make_tasks(
-    train: Images, args: Namespace, compute: Compute, learn: Callable = learn_embedding
-) -> tuple[Tasks, dict[str, Any]]:
-    """Tasks from the clusters or, for an oracle, from the true classes (support 10, query 5 + 10)."""
-    if args.oracle:
+    train: Images,
+    settings: TaskSettings,
+    run: Run,
+    oracle: bool = False,
+    build: Callable = build_embedding,
+) -> Tasks:
+    """Tasks from the clusters or, for an oracle, from 15 images of each true class."""
+    if oracle:
         members = train.classes()
         if len(members) < 2:
-            raise UserError(f"{args.dataset}: --oracle needs a folder for each class, and two classes to train on")
-        sizes, report = np.minimum([len(rows) for rows in members], 15), dict[str, Any]()
+            raise UserError(f"{settings.dataset}: --oracle needs two class folders to train on")
+        sizes = np.minimum([len(rows) for rows in members], 15)
     else:
-        clusters, report = find_clusters(train, args, compute, learn)
-        say(describe_clusters(report))
-        members, sizes = groups(clusters), task_sizes(np.bincount(clusters), whole=args.grey)
-    return Tasks(train.pixels.to(compute.device), members, sizes), report
+        clusters = find_clusters(train, settings, run, build)
+        members = groups(clusters)
+        sizes = task_sizes(np.bincount(clusters), whole=train.pixels.shape[1] == 1)
+    return Tasks(train.pixels.to(run.device), members, sizes)
 
 
-def describe_clusters(report: dict[str, Any]) -> str:
-    least, lower, median, upper, most = report["size_quartiles"]
-    text = f"{report['count']:,} clusters of {least} to {most} images (quartiles {lower}, {median}, {upper})"
-    return text + (f"; purity {report['purity']:.1f}%, NMI {report['nmi']:.1f}%" if "purity" in report else "")
+# The command
 
 
-def sample_clusters(pixels: Tensor, members: list[np.ndarray]) -> list[Tensor]:
-    """Twelve clusters to draw, taken at random, with up to 20 images each."""
-    rng = default_rng(0)
-    return [pixels[rng.permutation(members[i])[:20]] for i in rng.permutation(len(members))[:12]]
+def presets(typed: TaskSettings, *, clustered: bool = True) -> dict[str, Any]:
+    """The defaults that the dataset and --quick change. A typed flag still has the last word."""
+    if not clustered:
+        unused = ["embedding", "embedding_steps", "embedding_seed", "clusters"]
+        harness.refuse(typed, unused, "in a run that makes no clusters")
+    always_grey = typed.dataset in ("omniglot", "glyphs")
+    if always_grey:
+        harness.refuse(typed, ["grey"], f"on {typed.dataset}")
+    grey = always_grey or typed.grey
+    glyphs = typed.dataset == "glyphs"  # the demo's, too short for ACAI to beat the raw pixels
+    usual = "acai" if grey and not glyphs else "deepcluster"
+    embedding = typed.embedding if "embedding" in typed.typed else usual
+    steps = QUICK_STEPS if typed.quick or glyphs else STEPS
+    return {"grey": grey, "embedding": embedding, "embedding_steps": steps[embedding]}
 
 
-# Flags
-
-CLUSTER_FLAGS = ("embedding", "embedding_steps", "embedding_seed", "clusters")
-
-
-def dataset_name(text: str) -> str:
-    """A named dataset, or one spelling for each folder. `./cub` is a folder, and `cub` the dataset."""
-    return text if text in GREY_SETS + COLOUR_SETS else str(Path(text).resolve())
-
-
-def add_flags(parser: flags.Parser, quick: str = "fewer steps", *, embedding: bool = True) -> None:
-    add = parser.add_argument_group("data and tasks").add_argument
-    add("--dataset", type=dataset_name, default="omniglot", help=f"{', '.join(GREY_SETS + COLOUR_SETS)}, or a folder")
-    add("--grey", action="store_true", help="read a folder as 28x28 grey, like Omniglot (default: 84x84 colour)")
-    add("--clusters", type=flags.at_least(2), help="k (paper: Omniglot 1100, else 256; small sets: images / 20)")
-    add("--quick", action="store_true", help=f"a reduced budget: {quick}")
-    if embedding:
-        add("--embedding", choices=["acai", "deepcluster"], help="default: acai if grey (not glyphs), else deepcluster")
-        add("--embedding-steps", type=flags.at_least(0), help="default: 2000 for ACAI, 3000 for DeepCluster")
-        add("--embedding-seed", type=flags.at_least(0), default=0, help="not --seed, so that seeds can share it")
+def load_data(settings: TaskSettings) -> Splits:
+    return common.load_images(
+        settings.dataset,
+        grey=settings.grey,
+        data_dir=settings.data_dir,
+        cache_dir=settings.cache_dir,
+    )
 
 
-def load_data(args: Namespace) -> Splits:
-    if args.dataset in GREY_SETS:
-        flags.refuse(args, ["grey"], f"on {args.dataset}")
-        args.grey = True
-    return load_images(args.dataset, GREY if args.grey else COLOUR, args.data_dir, args.cache_dir)
+def show_clusters(settings: TaskSettings, script: str, build: Callable = build_embedding) -> Record:
+    """Find the clusters in a run folder, draw some of them there, and print their quality."""
+    data = load_data(settings)
 
+    def experiment(run: Run) -> Record:
+        members = groups(find_clusters(data.train, settings, run, build))
+        return harness.finish_cluster_run(run, data.train.pixels, members)
 
-def fill_embedding_flags(args: Namespace) -> None:
-    # ACAI needs hundreds of steps before it beats the pixels, which is too long for the built-in glyphs.
-    flags.fill(args, embedding="acai" if args.grey and args.dataset != "glyphs" else "deepcluster")
-    full, quick = (2000, 1000) if args.embedding == "acai" else (3000, 200)
-    flags.fill(args, embedding_steps=quick if args.quick or args.dataset == "glyphs" else full)
-
-
-def fill_cluster_flags(args: Namespace, train: Images) -> None:
-    fill_embedding_flags(args)
-    fill_cluster_count(args, train)
-
-
-def fill_cluster_count(args: Namespace, train: Images) -> None:
-    """The paper's k on the full datasets. A reduced copy or a small folder gets fewer clusters."""
-    images, most = len(train.pixels), 1100 if args.dataset == "omniglot" else 256
-    flags.fill(args, clusters=max(2, min(most, images // (80 if args.dataset == "mini_imagenet" else 20))))
-    if images < args.clusters:
-        raise UserError(f"{args.dataset} has {images} training images, fewer than the {args.clusters} clusters")
-
-
-def experiment(args: Namespace, script: str, learn: Callable = learn_embedding) -> dict[str, Any]:
-    compute, data = choose_compute(args.device, args.precision), load_data(args)
-    fill_cluster_flags(args, data.train)
-    args.method = "tasks"
-    with open_run(args, script, data.about, compute) as run:
-        if not (result := run.result):
-            clusters, report = find_clusters(data.train, args, compute, learn)
-            sheet = sample_clusters(data.train.pixels, groups(clusters))
-            plots.cluster_sheet(run.folder / "clusters.png", "A row for each of some clusters, taken at random", sheet)
-            result = run.finish({key: report[key] for key in ("purity", "nmi") if key in report}, clusters=report)
-    print(describe_clusters(result["clusters"]))
+    result = harness.run_once(settings, data.about, script, experiment)
+    print(harness.describe_clusters(result["clusters"]))
     return result
 
 
-def main(argv: list[str]) -> dict[str, Any]:
-    parser = flags.Parser("tasks", __doc__)
-    add_flags(parser)
-    return experiment(parser.read(argv), __file__)
+def main(argv: list[str]) -> Record:
+    return show_clusters(harness.read_flags(TaskSettings, argv, __doc__, presets), __file__)
 
 
 if __name__ == "__main__":
-    run_command(main)
+    harness.run_command(main)

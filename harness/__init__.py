@@ -4,8 +4,19 @@ These are the names that the scripts take from it.
 """
 
 from harness.device import embed, to_device
+from harness.embeddings import Embedding, describe_clusters, finish_cluster_run, report_clusters
+from harness.episodes import Episode, Episodes
+from harness.image_runs import (
+    DATASET_HELP,
+    dataset_name,
+    draw_attention,
+    finish_image_run,
+    load_model,
+    presets_for_loading,
+    run_on_images,
+)
 from harness.image_sets import read_image_set
 from harness.messages import UserError, run_command, say
 from harness.runs import Record, Run, run_once
 from harness.settings import RunSettings, flag, read_flags, refuse
-from harness.speedups import adam, graphed, set_learning_rate
+from harness.speedups import adam, anneal, graphed

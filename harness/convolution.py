@@ -29,7 +29,8 @@ class FastConv2d(nn.Conv2d):
         return square and (layer.padding, layer.dilation, layer.groups) == ((0, 0), (1, 1), 1)
 
     def forward(self, images: Tensor) -> Tensor:
-        if not images.is_cpu or torch.is_autocast_enabled("cpu") or images.shape[-1] > LARGEST_MAP:
+        height, width = images.shape[-2:]
+        if not images.is_cpu or height != width or width > LARGEST_MAP:
             return super().forward(images)
         maps = images.permute(2, 3, 0, 1)
         if self.stride == (1, 1) and self.kernel_size == (3, 3):

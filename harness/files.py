@@ -4,6 +4,7 @@ import hashlib
 import json
 import os
 import uuid
+import zipfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -46,13 +47,19 @@ def read_json(path: Path) -> dict[str, Any]:
 
 def write_tensors(path: Path, content: object) -> None:
     with atomic(path) as file:
-        torch.save(content, file)
+        try:
+            torch.save(content, file)
+        except RuntimeError as error:  # torch's account of a write that failed, as on a full disk
+            raise OSError(f"cannot write {path}: {error.__context__ or error}") from error
 
 
 def read_tensors(path: Path) -> Any:
-    """Read tensors and plain containers. `weights_only` refuses every other pickled object."""
+    """Read tensors and plain containers. `weights_only` refuses any other pickled object."""
     with path.open("rb") as file:
         try:
+            if zipfile.ZipFile(file).testzip():  # torch does not check its own checksums
+                raise zipfile.BadZipFile
+            file.seek(0)
             return torch.load(file, map_location="cpu", weights_only=True)
         except Exception as error:  # what torch raises depends on where the damage is
             raise UserError(f"{path} is damaged, or holds more than tensors") from error
@@ -71,9 +78,12 @@ def digest(*parts: object) -> str:
 
 
 def cached(path: Path, make: Callable[[], Any]) -> Any:
-    """Read `path`, or make it. Commands that start together wait for the first, and share its work."""
+    """Read `path`, or make it. Commands that start together wait for the first one's work."""
     if not path.exists():
         with FileLock(path.with_suffix(".lock")):
             if not path.exists():
                 write_tensors(path, make())
-    return read_tensors(path)
+    try:
+        return read_tensors(path)
+    except UserError as error:
+        raise UserError(f"{path} is damaged: delete it, and it will be made again") from error

@@ -79,19 +79,3 @@ def cluster_sheet(path: Path, title: str, rows: Sequence[Tensor], weights: Seque
     with picture(path, title, (max(6, 0.45 * columns), 0.45 * len(rows) + 0.6)) as axes:
         axes.imshow(sheet, interpolation="nearest")
         axes.set_axis_off()
-
-
-def confusion(path: Path, title: str, names: Sequence[str], counts: Sequence[Sequence[int]]) -> None:
-    """A row for each true class, shaded by the share of it that got each answer."""
-    matrix, side = np.array(counts), min(14, 4 + 0.2 * len(names))
-    shares = matrix / matrix.sum(axis=1, keepdims=True).clip(min=1)
-    with picture(path, title, (side + 0.5, side)) as axes:
-        axes.imshow(shares, cmap="Blues", vmin=0, vmax=1)
-        axes.set(xlabel="predicted", ylabel="true")
-        if len(names) <= 100:
-            short = [name if len(name) <= 30 else f"{name[:29]}…" for name in names]
-            axes.set_xticks(range(len(names)), short, rotation=90, fontsize=7)
-            axes.set_yticks(range(len(names)), short, fontsize=7)
-            for i, j in zip(*matrix.nonzero(), strict=True):
-                colour = "white" if shares[i, j] > 0.5 else "black"
-                axes.text(j, i, matrix[i, j], ha="center", va="center", fontsize=6, color=colour)

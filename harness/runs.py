@@ -50,6 +50,7 @@ class Run:
         self.megabytes: dict[str, int | None] = {}  # the peak at the end of each phase
         self.time_in_phases = 0.0  # a phase may run inside another, and must not count twice
         self.losses: list[Tensor] = []
+        self.notes: Record = {}  # for the result, from the parts that know them
 
     @property
     def folder(self) -> Path:
@@ -63,8 +64,8 @@ class Run:
     def resumable(self, phase: str, total: int, /, **state: Any) -> Iterator[int]:
         """`range(total)` with a progress bar, from where a killed run had got to.
 
-        `state` is all that the loop changes: modules, optimisers, lists and dicts. It is saved
-        between steps and restored in place. The loop must seed its random numbers by the step.
+        `state` is all that the loop changes: modules, optimisers, tensors, lists and dicts. It is
+        saved between steps and restored in place. The loop must seed its randomness by the step.
         """
         first = self.restore(phase, total, state)
         if first >= total:
@@ -161,6 +162,7 @@ class Run:
             "seconds": {phase: round(seconds, 1) for phase, seconds in self.seconds.items()},
             "megabytes": self.megabytes,
             "metrics": metrics,
+            **self.notes,
             **more,
         }
         if len(self.environments) > 1:
@@ -176,6 +178,8 @@ class Run:
 def restore_part(target: Any, saved: Any) -> None:
     if isinstance(target, list):
         target[:] = saved
+    elif isinstance(target, Tensor):
+        target.copy_(saved)
     elif isinstance(target, dict):
         target.clear()
         target.update(saved)

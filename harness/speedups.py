@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -65,7 +65,9 @@ def adam(parameters: Iterable[Tensor], lr: float) -> torch.optim.Adam:
     return torch.optim.Adam(parameters, changeable, fused=True, capturable=True)
 
 
-def set_learning_rate(optimiser: torch.optim.Optimizer, lr: float) -> None:
+def anneal(optimiser: torch.optim.Optimizer, lr: float, done: float) -> None:
+    """Keep the learning rate at `lr` until the run is half `done`, and then lower it evenly to 0."""
+    lr *= min(1, 2 * (1 - done))
     for group in optimiser.param_groups:
         if isinstance(group["lr"], Tensor):
             group["lr"].fill_(lr)
@@ -73,13 +75,26 @@ def set_learning_rate(optimiser: torch.optim.Optimizer, lr: float) -> None:
             group["lr"] = lr
 
 
-def graphed(step: Callable[..., Tensor], device: torch.device) -> Callable[..., Tensor]:
-    """On CUDA, replay `step(*tensors)` as a graph for each shape. On a CPU, return it as it is.
+def graphed(step: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    """On CUDA, replay `step` as a graph for each shape. It takes tensors, or one named tuple.
 
     `step` must not read a tensor's values on the host, draw random numbers, or keep anything
     between calls but weights and optimiser state: the graphs share their working memory.
     """
-    return Graphed(step) if device.type == "cuda" else step
+    graphs: Graphed | None = None
+
+    def call(*inputs: Any) -> Tensor:
+        nonlocal graphs
+        packed = isinstance(inputs[0], tuple)
+        tensors = inputs[0] if packed else inputs
+        if not tensors[0].is_cuda:
+            return step(*inputs)
+        if graphs is None:
+            pack = type(inputs[0])
+            graphs = Graphed((lambda *slots: step(pack(*slots))) if packed else step)
+        return graphs(*tensors)
+
+    return call
 
 
 class Graphed:
