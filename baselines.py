@@ -1,22 +1,20 @@
 """What the papers compare their methods with, and the controls that need no training.
 
-Each uses the data, network, flags and scoring of the method that it is compared with, and shows only what differs.
+Each uses the data, network, flags and scoring of the method that it is compared with, and shows
+only what differs. Add --help after a name for its flags (for frozen on images, after --dataset).
 
-    python baselines.py oml  --dataset omniglot [--oracle]      # an inner step for each image (Javed and White 2019)
-    python baselines.py anml --dataset omniglot [--oracle]      # with gated features (Beaulieu et al. 2020)
+    python baselines.py oml  --dataset omniglot [--oracle]    # Javed and White 2019
+    python baselines.py anml --dataset omniglot [--oracle]    # Beaulieu et al. 2020
     python baselines.py frozen --dataset omniglot --features pixels|untrained|embedding
 
     python baselines.py pscl   --order 1 --labels 5 [--equal-steps]    # the labelled texts alone
     python baselines.py ss-mtl --order 1 --labels 5                    # all tasks at once
     python baselines.py fscl   --order 1                               # every text labelled
-    python baselines.py frozen --order 1 --labels 5                    # the nearest mean of the labelled texts
-
-Add --help after a baseline's name for its flags (for frozen on images: frozen --dataset omniglot --help).
+    python baselines.py frozen --order 1 --labels 5                    # the nearest labelled mean
 """
 
 import itertools
 import random
-from argparse import Namespace
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -27,13 +25,15 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.func import functional_call
 
+import common
 import fusion_tasks
 import harness
 import meml
 import meta_aug
 from common import Splits, Stream, TextTask
 from fusion_tasks import Task
-from harness import Record, Run, UserError, flag, run_command
+from harness import Encoder, Record, Run, TextSettings, UserError, flag, run_command
+from meta_aug import Episode
 
 # OML: MEML without the meta-example. The head takes a step on each support image in turn.
 
@@ -152,7 +152,16 @@ def test_frozen(settings: FrozenSettings, data: Splits, run: Run) -> Record:
 
 def frozen_images(argv: list[str]) -> Record:
     def presets(typed: FrozenSettings) -> dict[str, Any]:
-        unused = ["memlx", "oracle", "steps", "inner_lr", "outer_lr", "schedule", "load", "clusters"]
+        unused = [
+            "memlx",
+            "oracle",
+            "steps",
+            "inner_lr",
+            "outer_lr",
+            "schedule",
+            "load",
+            "clusters",
+        ]
         if typed.features != "untrained":
             unused += ["filters", "last_relu"]
         if typed.features != "embedding":
@@ -168,93 +177,101 @@ def frozen_images(argv: list[str]) -> Record:
 # PSCL, SS-MTL and FSCL: Meta-Aug's model and loops, on other episodes
 
 
-def pscl_episodes(stream: Stream, *, equal_steps: bool) -> list[Episode]:
-    """The labelled texts alone. In the paper that is five optimiser steps in all, which is no control for hundreds.
+@dataclass(frozen=True)
+class PsclSettings(meta_aug.Settings):
+    """PSCL."""
 
-    With `equal_steps`, a task's labelled episodes repeat until it has taken as many steps as Meta-Aug takes on it.
-    """
+    method: str = "pscl"
+    equal_steps: bool = flag(False, "repeat a task's labelled texts for as many steps as Meta-Aug")
+
+
+def pscl(argv: list[str]) -> Record:
+    """The labelled texts alone. Without --equal-steps that is five outer steps in all."""
+    settings = harness.read_flags(PsclSettings, argv, __doc__, harness.meta_aug_presets)
+    harness.refuse(settings, ["no_prototype_labels"], "on pscl, which makes no pseudo-label")
+    stream = common.load_stream(settings)
     episodes: list[Episode] = []
     for number, task in enumerate(stream.tasks):
-        full = meta_aug.episodes_of(task, number)
-        labelled = [episode for episode in full if episode.labels]
+        every = meta_aug.episodes_of(task, number)
+        labelled = [episode for episode in every if episode.labels]
         if not labelled:
             raise UserError(f"{task.name} has no label, so PSCL has nothing to learn from it")
-        episodes += itertools.islice(itertools.cycle(labelled), len(full if equal_steps else labelled))
-    return episodes
+        steps = len(every) if settings.equal_steps else len(labelled)
+        episodes += itertools.islice(itertools.cycle(labelled), steps)
+    return meta_aug.meta_learn(settings, stream, episodes, __file__)
 
 
-def ss_mtl_episodes(stream: Stream, seed: int) -> list[Episode]:
-    """Every task's labelled episodes, and then all the unlabelled ones, shuffled. `stream` becomes a single task."""
-    # Deviation: episodes are shuffled, not texts. Each is then labelled among its own task's classes, as in Meta-Aug.
+def ss_mtl(argv: list[str]) -> Record:
+    """All tasks as one: first their labelled episodes, then their unlabelled ones, shuffled."""
+    settings = harness.read_flags(meta_aug.Settings, argv, __doc__, harness.meta_aug_presets)
+    settings = replace(settings, method="ss-mtl")
+    stream = common.load_stream(settings)
+    # Deviation: episodes are shuffled, not texts, so that each keeps its own task's classes.
     episodes = [episode._replace(task=0) for episode in meta_aug.all_episodes(stream)]
-    random.Random(seed).shuffle(episodes)
-    stream.tasks = [TextTask("all tasks", [], [])]
-    return sorted(episodes, key=lambda episode: not episode.labels)
+    random.Random(settings.seed).shuffle(episodes)
+    episodes.sort(key=lambda episode: episode.labels is None)
+    as_one_task = replace(stream, tasks=[TextTask("all tasks", [], [])])  # to test once, at the end
+    return meta_aug.meta_learn(settings, as_one_task, episodes, __file__)
 
 
-def text_baseline(name: str, argv: list[str]) -> dict[str, Any]:
-    parser = flags.Parser(name, __doc__)
-    if name == "pscl":
-        parser.add_argument("--equal-steps", action="store_true", help="take as many optimiser steps as Meta-Aug")
-    meta_aug.add_data_flags(parser)
-    meta_aug.add_training_flags(parser)
-    args = parser.read(argv)
-    args.method = name
-    if name == "ss-mtl":
-        return meta_aug.meta_learn(args, __file__, partial(ss_mtl_episodes, seed=args.seed))
-    flags.refuse(args, ["no_prototype_labels"], f"on {name}, which makes no pseudo-label")
-    if name == "pscl":
-        return meta_aug.meta_learn(args, __file__, partial(pscl_episodes, equal_steps=args.equal_steps))
-    flags.refuse(args, ["labels"], "on fscl, where every text is labelled")
-    if args.tasks:
+def fscl(argv: list[str]) -> Record:
+    """Every text keeps its label."""
+    settings = harness.read_flags(meta_aug.Settings, argv, __doc__, harness.meta_aug_presets)
+    harness.refuse(settings, ["labels", "no_prototype_labels"], "on fscl, which labels every text")
+    if settings.tasks:
         raise UserError("fscl needs every text's label. For fully labelled files, use pscl")
-    return meta_aug.meta_learn(args, __file__, meta_aug.all_episodes)
+    settings = replace(settings, method="fscl", labels=None)
+    stream = common.load_stream(settings)
+    return meta_aug.meta_learn(settings, stream, meta_aug.all_episodes(stream), __file__)
 
 
 # The control for texts: no training, and the mean of each class's labelled texts
 
 
-@torch.no_grad()
-def nearest_mean(args: Namespace, encoder: Encoder, stream: Stream, run: Run) -> tuple[list[dict[str, Any]], None]:
-    sums = torch.zeros(len(stream.classes), encoder.size)
-    encode = remembering(encoder, None if args.tasks else args.cache_dir)  # a user's texts are never left in the cache
+def test_frozen_texts(settings: TextSettings, stream: Stream, encoder: Encoder, run: Run) -> Record:
+    cache = None if settings.tasks else settings.cache_dir  # a user's texts are never stored
+    encode = harness.remembering(encoder, cache)
+    labelled: common.Examples = []
 
     def classify(texts: Sequence[str]) -> Tensor:
-        # Nearest by cosine. By distance, a class with more labels has a shorter mean, and draws the others' texts.
-        scores = encode(texts) @ F.normalize(sums).T
-        return scores.masked_fill(~sums.any(dim=1), -torch.inf)
+        examples = encode([text for text, _ in labelled])
+        labels = torch.tensor([label for _, label in labelled])
+        return common.nearest_mean(examples, labels, encode(texts))
 
-    history = []
+    log = harness.TaskLog(stream.truth)
     for number, task in enumerate(stream.tasks):
-        labels = torch.tensor([label for _, label in task.labelled], dtype=torch.long)
-        sums.index_add_(0, labels, encode([text for text, _ in task.labelled]))
-        history.append(meta_aug.test_after(number, classify, stream, run, {}))
-    return history, None
+        labelled += task.labelled
+        meta_aug.score_task(number, classify, stream, log, run)
+    return log.finish(run)
 
 
-def frozen_texts(argv: list[str]) -> dict[str, Any]:
-    parser = flags.Parser("frozen", __doc__)
-    meta_aug.add_data_flags(parser)
-    args = parser.read(argv)
-    args.method = "frozen"
-    if args.tasks and not args.test:
+def frozen_texts(argv: list[str]) -> Record:
+    settings = harness.read_flags(TextSettings, argv, __doc__, harness.text_presets)
+    settings = replace(settings, method="frozen")
+    if settings.tasks and not settings.test:
         raise UserError("frozen keeps no model, so with --tasks it needs --test")
-    return meta_aug.experiment(args, __file__, partial(nearest_mean, args))
+    stream = common.load_stream(settings)
+    experiment = partial(test_frozen_texts, settings, stream)
+    return harness.run_on_texts(settings, stream.about, __file__, experiment, common.forgetting)
 
 
-def main(argv: list[str]) -> dict[str, Any]:
-    name, rest = (argv or [""])[0], argv[1:]
+def frozen(argv: list[str]) -> Record:
+    typed = {word.split("=")[0] for word in argv}
+    if "--dataset" in typed:
+        return frozen_images(argv)
+    text_flags = {"--order", "--labels", "--only", "--tasks", "--docstrings", "--encoder"}
+    if typed & {*text_flags, "-h", "--help"}:
+        return frozen_texts(argv)
+    raise UserError("frozen needs --dataset for images, or --order or --tasks for texts")
+
+
+def main(argv: list[str]) -> Record:
+    commands = {"pscl": pscl, "ss-mtl": ss_mtl, "fscl": fscl, "frozen": frozen}
+    name = argv[0] if argv else ""
     if name in ("oml", "anml"):
-        return image_baseline(name, rest)
-    if name in ("pscl", "ss-mtl", "fscl"):
-        return text_baseline(name, rest)
-    if name == "frozen":
-        typed = {word.split("=")[0] for word in rest}
-        if "--dataset" in typed:
-            return frozen_images(rest)
-        if typed & {"--order", "--labels", "--only", "--tasks", "--docstrings", "--encoder", "-h", "--help"}:
-            return frozen_texts(rest)
-        raise UserError("frozen needs --dataset for images, or --order or --tasks for texts")
+        return image_baseline(name, argv[1:])
+    if name in commands:
+        return commands[name](argv[1:])
     if name in ("-h", "--help"):
         print(__doc__)
         return {}

@@ -16,10 +16,8 @@ from numpy.random import Generator
 from torch import Tensor
 
 import harness
-from harness import UserError, say, text_sets, to_device
+from harness import UserError, to_device
 from harness.files import digest
-from harness.text_files import add_classes, describe_labels, read_texts
-from harness.wordnet import require_wordnet
 
 # Images: loading
 
@@ -176,14 +174,6 @@ def pixel_centres(height: int, width: int, device: torch.device) -> Tensor:
 
 # Texts: loading
 
-ORDERS = {  # Table 1 of the Meta-Aug paper
-    1: ("yelp", "agnews", "dbpedia", "amazon", "yahoo"),
-    2: ("dbpedia", "yahoo", "agnews", "amazon", "yelp"),
-    3: ("yelp", "yahoo", "amazon", "dbpedia", "agnews"),
-    4: ("agnews", "yelp", "amazon", "yahoo", "dbpedia"),
-}
-TRAIN_ROWS, VALIDATION_ROWS, TEST_ROWS = 11_500, 1_500, 7_600
-
 Examples = list[tuple[str, int]]  # texts, each with its class
 
 
@@ -198,176 +188,133 @@ class TextTask:
 
 @dataclass
 class Stream:
+    """Tasks in the order in which they are learnt. A class has one number in all of them."""
+
     tasks: list[TextTask]
     tests: dict[str, Examples]
     classes: list[str]
     truth: dict[str, int]  # the hidden labels, for the log alone
     about: dict[str, Any]  # for the run's record: which copy of the data, and how much of it
 
+    def tests_after(self, task: int) -> dict[str, Examples]:
+        """If each task has a test set, those of the tasks so far. Otherwise all of them."""
+        if len(self.tests) != len(self.tasks):
+            return self.tests
+        return dict(list(self.tests.items())[: task + 1])
 
-def make_stream(
-    tasks: list[TextTask],
-    tests: dict[str, Examples],
-    classes: list[str],
-    truth: dict[str, int],
-    copy: str,
-) -> Stream:
+
+def load_stream(settings: harness.TextSettings) -> Stream:
+    """The paper's datasets or the built-in ones with most labels hidden, or a user's files."""
+    found = harness.read_text_sets(settings)
+    tasks = []
+    truth: dict[str, int] = {}
+    for name, rows in found.train:
+        if settings.tasks:  # a user's file, in which a blank label is read as -1
+            labelled = [(text, label) for text, label in rows if label >= 0]
+            tasks.append(TextTask(name, labelled, [text for text, label in rows if label < 0]))
+        else:
+            task = hide_labels(name, rows, settings.labels, settings.train_size, settings.seed)
+            tasks.append(task)
+            truth.update(rows)
     about = {
-        "copy": copy,
+        "copy": found.copy,
         "labelled": [len(task.labelled) for task in tasks],
         "unlabelled": [len(task.unlabelled) for task in tasks],
-        "test": [len(rows) for rows in tests.values()],
-        "digest": digest(tasks, tests, classes),
+        "test": [len(rows) for rows in found.tests.values()],
+        "digest": digest(tasks, found.tests, found.classes),
     }
-    return Stream(tasks, tests, classes, truth, about)
+    return Stream(tasks, found.tests, found.classes, truth, about)
 
 
 def hide_labels(name: str, rows: Examples, labels: int | None, size: int, seed: int) -> TextTask:
-    """A task of `size` random rows, of which `labels` a class keep their label (None: all of them)."""
+    """A task of `size` random rows, of which `labels` a class keep their label (None: all do)."""
     rows = random.Random(f"{seed} {name}").sample(rows, len(rows))
     if labels is None:
         return TextTask(name, rows[:size], [])
-    kept = {
-        row
-        for members in groups(np.array([label for _, label in rows]))
-        for row in members[:labels]
-    }
+    classes = groups(np.array([label for _, label in rows]))
+    kept = {row for members in classes for row in members[:labels]}
     if len(kept) > size:
         raise UserError(f"{name}: its {len(kept)} labelled texts do not fit in --train-size {size}")
+    labelled = [rows[row] for row in sorted(kept)]
     unlabelled = [text for row, (text, _) in enumerate(rows) if row not in kept]
-    return TextTask(name, [rows[row] for row in sorted(kept)], unlabelled[: size - len(kept)])
+    return TextTask(name, labelled, unlabelled[: size - len(labelled)])
 
 
-def load_benchmark(names: Sequence[str], args: Any) -> Stream:
-    """The paper's datasets, or the built-in ones. `args` has the flags of meta_aug.py that describe the data."""
-    builtin = names[0] in text_sets.DOCSTRINGS
-    stems = {
-        name: "stars" if name in ("yelp", "amazon") else name for name in names
-    }  # those two share their classes
-    counts = {
-        stems[name]: len(text_sets.DOCSTRINGS[name]) if builtin else text_sets.DATASETS[name][2]
-        for name in names
-    }
-    classes = [f"{stem} {number + 1}" for stem in sorted(counts) for number in range(counts[stem])]
-    tasks, tests, reduced = [], {}, False
-    truth: dict[str, int] = {}
-    for name in names:
-        if builtin:
-            rows = text_sets.docstrings(name, 400)
-            train, test = rows[: -len(rows) // 4], rows[-len(rows) // 4 :]
-        elif args.split == "validation":
-            rows, total = text_sets.sample(name, "train", TRAIN_ROWS, args.data_dir, args.cache_dir)
-            train, test = rows[:-VALIDATION_ROWS], rows[-VALIDATION_ROWS:]
-        else:
-            train, total = text_sets.sample(
-                name, "train", max(TRAIN_ROWS, args.train_size), args.data_dir, args.cache_dir
-            )
-            test, _ = text_sets.sample(
-                name, "test", max(TEST_ROWS, args.test_size), args.data_dir, args.cache_dir
-            )
-        reduced = reduced or (not builtin and total < 120_000)  # the smallest of the originals
-        if not train:
-            raise UserError(
-                f"{name} has too few training rows to hold {VALIDATION_ROWS} out for validation"
-            )
-        first = classes.index(f"{stems[name]} 1")
-        train, test = ([(text, first + label) for text, label in part] for part in (train, test))
-        tasks.append(hide_labels(name, train, args.labels, args.train_size, args.seed))
-        tests[name] = test[: args.test_size]
-        truth.update(train)
-        for flag, rows in (("train_size", train), ("test_size", test)):
-            if flag in getattr(args, "given", ()) and getattr(args, flag) > len(rows):
-                raise UserError(
-                    f"--{flag.replace('_', '-')} is more than the {len(rows):,} texts that {name} has for it"
-                )
-    copy = (
-        "built-in docstrings"
-        if builtin
-        else "Zhang et al.'s datasets" + (" (a stand-in copy)" if reduced else "")
-    )
-    return make_stream(tasks, tests, classes, truth, copy)
+# Texts: augmentation (section 4.3 of the Meta-Aug paper)
 
 
-def load_files(
-    task_files: Sequence[Path],
-    test_files: Sequence[Path],
-    columns: list[str],
-    label: str,
-    seed: int,
-) -> Stream:
-    """A user's CSV files, one a task. A blank label marks an unlabelled text."""
-    classes: list[str] = []
-    tasks, tests = [], {}
-    for path in task_files:
-        texts, labels = read_texts(path, columns, label)
-        add_classes(classes, labels, path)
-        if not classes:
-            raise UserError(
-                f"{path} has no label, and the first task needs at least one for each of its classes"
-            )
-        numbers = {name: number for number, name in enumerate(classes)}
-        rows = random.Random(seed).sample(
-            list(zip(texts, labels, strict=True)), len(texts)
-        )  # files are often sorted
-        labelled = [(text, numbers[name]) for text, name in rows if name]
-        tasks.append(TextTask(path.name, labelled, [text for text, name in rows if not name]))
-        say(f"{path}: {describe_labels(labels)}")
-    for path in test_files:
-        texts, labels = read_texts(path, columns, label)
-        if unknown := sorted(set(labels) - {"", *classes}):
-            raise UserError(f"{path} has the label '{unknown[0]}', which no task has")
-        if not any(labels):
-            raise UserError(f"{path} has no label to test on")
-        key = path.name if path.name not in tests else str(path)
-        tests[key] = [
-            (text, numbers[name]) for text, name in zip(texts, labels, strict=True) if name
-        ]
-    return make_stream(
-        tasks, tests, classes, {}, "files " + ", ".join(path.name for path in task_files)
-    )
+def augment_texts(
+    texts: list[str], strength: str, step: int, *, edits: dict[str, Any], words: int, seed: int
+) -> list[str]:
+    """Each text after the `edits` of this strength, which fall differently at every step.
+
+    A text is first cut to as many `words` as the encoder can read, so that no edit is wasted.
+    """
+    short = [" ".join(text.split(maxsplit=words)[:words]) for text in texts]
+    return [augment_text(text, edits[strength], (step, seed, strength)) for text in short]
 
 
-# Texts: augmentation (section 4.3 of the Meta-Aug paper), with nlpaug's defaults: 30% of the words, and 10 at most
+def augment_text(text: str, edits: tuple[str, ...], seed: object) -> str:
+    """Apply "synonym", "swap" or "delete" in turn. The result depends on the arguments alone."""
+    if len(text.split()) < 2:
+        return text
+    editors = [text_editor(edit) for edit in edits]
+    state = random.getstate()  # nlpaug draws from the global generator, which we put back
+    random.seed(f"{seed} {text}")
+    for editor in editors:
+        text = "".join(editor(text)) or text  # it returns a list of one text, or of none
+    random.setstate(state)
+    return text
 
 
 @functools.cache
-def text_editor(action: str) -> Callable[[str], list[str]]:
+def text_editor(edit: str) -> Callable[[str], list[str]]:
+    """nlpaug's augmenter at its defaults: it edits 30% of the words, and 10 at most."""
     from nlpaug.augmenter import word
 
-    # nlpaug's own tokeniser would turn "don't" into "don ' t", and cut many scripts' words at their vowel signs.
-    options = {
-        "tokenizer": re.compile(r"\S*[^\s.,;:!?]|[.,;:!?]+").findall,
-        "reverse_tokenizer": lambda words: re.sub(r" (?=[.,;:!?]+( |$))", "", " ".join(words)),
-    }
-    if action != "synonym":
-        return word.RandomWordAug(action=action, **options).augment
-    require_wordnet()
+    # nlpaug's tokeniser turns "don't" into "don ' t", and cuts Hindi words at their vowel signs.
+    options = {"tokenizer": split_words, "reverse_tokenizer": join_words}
+    if edit != "synonym":
+        return word.RandomWordAug(action=edit, **options).augment
+    harness.require_wordnet()
     editor = word.SynonymAug(aug_src="wordnet", **options)
-    tag = functools.lru_cache(1024)(
-        editor.model.pos_tag
-    )  # the memory's texts come again at every step
+    # The memory's texts come again at every step, so their tags and synonyms are looked up once.
+    tag = functools.lru_cache(1024)(editor.model.pos_tag)
     editor.model.pos_tag = lambda words: tag(tuple(words))
     editor.model.predict = functools.lru_cache(100_000)(editor.model.predict)
     return editor.augment
 
 
-def augment_text(text: str, actions: tuple[str, ...], seed: object) -> str:
-    """Apply nlpaug's "synonym", "swap" or "delete" in turn. The result depends on the arguments alone."""
-    if len(text.split()) < 2:
-        return text
-    editors, state = [text_editor(action) for action in actions], random.getstate()
-    random.seed(f"{seed} {text}")  # nlpaug draws from the global generator
-    for editor in editors:
-        text = "".join(editor(text)) or text
-    random.setstate(state)
-    return text
+def split_words(text: str) -> list[str]:
+    """Split at spaces, and before the punctuation that ends a word."""
+    return re.findall(r"\S*[^\s.,;:!?]|[.,;:!?]+", text)
 
 
-# Equal shares, for the pseudo-labels of SeLa and of our recipe for texts
+def join_words(words: list[str]) -> str:
+    """Join with spaces, but put none before punctuation."""
+    return re.sub(r" (?=[.,;:!?]+( |$))", "", " ".join(words))
+
+
+# Labelling without training
+
+
+def nearest_mean(examples: Tensor, labels: Tensor, queries: Tensor) -> Tensor:
+    """Scores (Q, classes) that are highest for the class whose mean is nearest to each query.
+
+    Nearest is by cosine. By distance, a class with more examples would have a shorter mean, and
+    would attract the others' queries.
+    """
+    members = F.one_hot(labels).to(examples)  # (N, classes)
+    directions = F.normalize(members.T @ examples)  # (classes, D)
+    return (queries @ directions.T).masked_fill(members.sum(dim=0) == 0, -torch.inf)
 
 
 def sinkhorn(scores: Tensor, iterations: int) -> Tensor:
-    """Rescale `exp(scores)` (N, K) until each row sums to 1 and each column to N / K. Returns its logarithm."""
+    """Give each class an equal share of the examples: log-probabilities (N, K) from scores (N, K).
+
+    Columns and rows of `exp(scores)` are rescaled in turn, so that each row sums to 1 and each
+    column nearly to N / K.
+    """
     for _ in range(iterations):
         scores = scores.log_softmax(dim=0).log_softmax(dim=1)
     return scores
@@ -377,18 +324,13 @@ def sinkhorn(scores: Tensor, iterations: int) -> Tensor:
 
 
 def macro_accuracy(predicted: Sequence[int], labels: Sequence[int]) -> float:
-    """A task's accuracy in percent, each of its classes counting equally."""
+    """A task's accuracy in percent, each class counting equally. Meta-Aug's Eq. 12 is its mean."""
     right = np.array(predicted) == np.array(labels)
     return 100 * float(np.mean([right[rows].mean() for rows in groups(np.array(labels))]))
 
 
-def average_accuracy(accuracies: dict[str, float]) -> float:
-    """ACC, Eq. 12 of the Meta-Aug paper."""
-    return sum(accuracies.values()) / len(accuracies)
-
-
 def forgetting(single: dict[str, float], continual: dict[str, float]) -> float:
-    """F, Eq. 13: the sum over tasks of what each loses by not being learnt alone. Table 3 prints the mean."""
+    """F, Eq. 13: what the tasks lose in all by not being learnt alone. Table 3 has the mean."""
     return sum(single[task] - accuracy for task, accuracy in continual.items())
 
 

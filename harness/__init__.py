@@ -5,6 +5,7 @@ These are the names that the scripts take from it.
 
 from harness.device import embed, to_device
 from harness.embeddings import Embedding, describe_clusters, finish_cluster_run, report_clusters
+from harness.encoder import Encoder, remembering
 from harness.episodes import Episode, Episodes
 from harness.image_runs import (
     DATASET_HELP,
@@ -20,3 +21,13 @@ from harness.messages import UserError, run_command, say
 from harness.runs import Record, Run, run_once
 from harness.settings import RunSettings, flag, read_flags, refuse
 from harness.speedups import adam, anneal, graphed
+from harness.text_runs import (
+    Prefetched,
+    TaskLog,
+    meta_aug_presets,
+    predict_texts,
+    prepare_synonyms,
+    run_on_texts,
+    text_checkpoint,
+)
+from harness.text_sets import TextSettings, read_text_sets, require_wordnet, text_presets
