@@ -1,16 +1,19 @@
-"""N-way K-shot learning on Omniglot, which is not continual (Tables 5 and 9 of the FUSION paper).
+"""N-way K-shot learning on Omniglot, which is not continual (FUSION's Tables 5 and 9).
 
-    python -m experiments.few_shot maml                              # Table 9: also anil, meml and memlx
-    python -m experiments.few_shot cactus-unbalanced --shots 5       # Table 5: also cactus-balanced
+    python -m experiments.few_shot maml                           # Table 9: also anil, meml, memlx
+    python -m experiments.few_shot cactus-unbalanced --shots 5    # Table 5: also cactus-balanced
 
-All train 20-way and are tested 5- and 20-way, with 1 and 5 shots. As in MAML, batch normalisation always uses the
-batch's own statistics, so a query image's answer depends on the rest of the query.
+All train 20-way and are tested 5- and 20-way, with 1 and 5 shots. As in MAML, batch normalisation
+always uses the batch's own statistics, so a query image's answer depends on the rest of the query.
 """
 
-from argparse import Namespace
+import copy
 from collections.abc import Callable
+from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
+from itertools import product
+from pathlib import Path
+from typing import Any, Literal
 
 import numpy as np
 import torch
@@ -20,183 +23,238 @@ from torch import Tensor, nn
 from torch.func import functional_call
 
 import fusion_tasks
+import harness
 import meml
-from common import Images, augmented_sets, groups, interval
-from fusion_tasks import Task
-from harness import flags, published
-from harness.device import Layers, adam, choose_compute, graphed, send
-from harness.messages import UserError, run_command
-from harness.runs import Run, open_run
+from common import Images, Splits, accuracy, augmented_sets
+from fusion_tasks import Task, batch_of
+from harness import Record, Run, flag, published
+from harness.image_runs import interval
+from harness.settings import folder_name
 
 METHODS = ("maml", "anil", "meml", "memlx", "cactus-balanced", "cactus-unbalanced")
 QUERIES = 5  # images a class
+TEST_SHOTS = (1, 5)
+
+Classifier = Callable[[Tensor], Tensor]  # images or features to logits
 
 
-def build_model(args: Namespace) -> meml.Model:
-    """Four blocks of convolution, pooling, batch normalisation and ReLU: (1, 28, 28) to `filters` features."""
+@dataclass(frozen=True)
+class Settings(fusion_tasks.TaskSettings):
+    """Meta-training and meta-test. The sizes are those of CACTUs (Hsu et al. 2019)."""
+
+    method: str = flag("", "cactus is MAML on clusters", choices=METHODS, positional=True)
+    ways: int = flag(20, "classes in a training task", least=2)
+    shots: int = flag(5, "support images a class in training; the paper also has 15")
+    steps: int = flag(30_000, "outer steps; 0 is the untrained control", least=0)
+    tasks: int = flag(8, "an outer step")
+    inner_steps: int = flag(5, "in training and at test")
+    # Deviation: both rates were chosen on the validation classes, for runs shorter than CACTUs's.
+    inner_lr: float = flag(0.5, "of SGD; CACTUs has 0.05")
+    outer_lr: float = flag(5e-3, "of Adam; CACTUs has 0.001")
+    filters: int = flag(32, "of each block")
+    test_tasks: int = flag(1000, "of each kind")
+    split: Literal["test", "validation"] = flag("test", "validation, while you choose settings")
+
+
+QUICK = {"steps": 500, "tasks": 1, "test_tasks": 200}
+
+
+def build_model(settings: Settings) -> meml.Model:
+    """Four blocks of convolution, pooling, batch norm and ReLU: (1, 28, 28) to `filters`."""
+    size = settings.filters
     layers: list[nn.Module] = []
-    for inputs in (1, args.filters, args.filters, args.filters):
-        norm = nn.BatchNorm2d(args.filters, track_running_stats=False)
-        layers += [nn.Conv2d(inputs, args.filters, 3, padding=1, bias=False), nn.MaxPool2d(2), norm, nn.ReLU()]
-    # Deviation: no last ReLU. It would give all features a large common mean, along which the inner steps overshoot.
-    model = meml.Model(Layers(*layers[:-1], nn.Flatten()), nn.Sequential(nn.Linear(args.filters, args.ways)))
-    for parameter in model.head.parameters():  # every task deals out its labels anew, so no output should be favoured
-        nn.init.zeros_(parameter)
-    if args.method in ("meml", "memlx"):
-        model.attention = nn.Sequential(nn.Linear(args.filters, args.filters), nn.Tanh(), nn.Linear(args.filters, 1))
-    return model.to(memory_format=torch.channels_last)
+    for inputs in (1, size, size, size):
+        conv = nn.Conv2d(inputs, size, 3, padding=1, bias=False)
+        norm = nn.BatchNorm2d(size, track_running_stats=False)
+        layers += [conv, nn.MaxPool2d(2), norm, nn.ReLU()]
+    # Deviation: no last ReLU. It gives the features a large common mean, and inner steps overshoot.
+    features = nn.Sequential(*layers[:-1], nn.Flatten())
+    model = meml.Model(features, nn.Sequential(nn.Linear(size, settings.ways)))
+    for parameter in model.head.parameters():
+        nn.init.zeros_(parameter)  # every task deals out its labels anew, so none is favoured
+    if settings.method in ("meml", "memlx"):
+        model.attention = nn.Sequential(nn.Linear(size, size), nn.Tanh(), nn.Linear(size, 1))
+    return model
 
 
-def adapt(module: nn.Module, x: Tensor, y: Tensor, ways: int, args: Namespace) -> Callable[[Tensor], Tensor]:
-    """`module` after some SGD steps on (x, y), differentiable in training. Its first `ways` outputs are used."""
-    weights: dict[str, Tensor] = dict(module.named_parameters())
-    # Deviation: the loss is a mean, so a test with fewer ways lowers the rate, to keep each class's step as it was.
-    rate = args.inner_lr * ways / args.ways
-    for _ in range(args.inner_steps):
-        loss = F.cross_entropy(functional_call(module, weights, x)[:, :ways], y)
-        grads = torch.autograd.grad(loss, list(weights.values()), create_graph=module.training)
-        weights = {name: w - rate * grad for (name, w), grad in zip(weights.items(), grads, strict=True)}
-    return lambda x: functional_call(module, weights, x)[:, :ways]
+def with_ways(model: meml.Model, ways: int) -> meml.Model:
+    """A copy of the model, whose head has only its first `ways` outputs."""
+    model = copy.deepcopy(model)
+    for parameter in model.head.parameters():
+        parameter.data = parameter.data[:ways]
+    return model
 
 
-def learner(model: meml.Model, task: Task, ways: int, args: Namespace) -> Callable[[Tensor], Tensor]:
-    """Images to logits, after the support is learnt. MAML adapts everything, and ANIL the head."""
-    if args.method not in ("anil", "meml", "memlx"):
-        return adapt(model, task.support, task.support_labels, ways, args)
-    features, labels = model.features(task.support), task.support_labels
-    if model.attention is not None:  # Deviation: MEML takes as many steps as ANIL, on a meta-example for each class
-        features = meml.meta_example(features.unflatten(0, (ways, -1)), model.attention)[:, 0]
-        labels = labels.view(ways, -1)[:, 0]
-    head = adapt(model.head, features, labels, ways, args)
+def adapt(module: nn.Module, x: Tensor, y: Tensor, lr: float, steps: int) -> Classifier:
+    """`module` after some SGD steps on (x, y)."""
+    weights: meml.Weights = dict(module.named_parameters())
+    for _ in range(steps):
+        weights = meml.inner_step(module, weights, x, y, lr)
+    return partial(functional_call, module, weights)
+
+
+def learn_support(model: meml.Model, task: Task, settings: Settings) -> Classifier:
+    """The classifier that has learnt the support. MAML adapts everything, and ANIL the head."""
+    ways = len(model.head[0].get_parameter("bias"))
+    # Deviation: the loss is a mean, so with fewer ways a lower rate keeps each class's step.
+    lr = settings.inner_lr * ways / settings.ways
+    labels = task.support_labels
+    if settings.method not in ("anil", "meml", "memlx"):
+        return adapt(model, task.support, labels, lr, settings.inner_steps)
+    features = model.features(task.support)
+    if model.attention is not None:
+        # Deviation: MEML takes as many steps as ANIL, on a meta-example for each class.
+        by_class = features.unflatten(0, (ways, -1))  # (ways, shots, D)
+        features = meml.meta_example(by_class, model.attention)[:, 0]
+        labels = torch.arange(ways, device=labels.device)
+    head = adapt(model.head, features, labels, lr, settings.inner_steps)
     return lambda images: head(model.features(images))
 
 
-def query_logits(model: meml.Model, task: Task, ways: int, args: Namespace) -> Tensor:
-    return learner(model, task, ways, args)(task.query)
+class Episodes:
+    """Draws N-way K-shot tasks from some classes or clusters.
 
-
-def draw(pixels: Tensor, members: list[np.ndarray], shots: np.ndarray, ways: int, rng: Generator) -> Task:
-    """`ways` classes in a random order, with `shots[class]` support images and up to five query images each."""
-    chosen = rng.choice(len(members), ways, replace=False)
-    parts = [np.split(rng.permutation(members[k])[: shots[k] + QUERIES], [shots[k]]) for k in chosen]
-    tensors = []
-    for rows in zip(*parts, strict=True):
-        labels = np.repeat(np.arange(ways), [len(part) for part in rows])
-        tensors += [pixels[send(np.concatenate(rows), pixels.device)] / 255, send(labels, pixels.device)]
-    return Task(*tensors)
-
-
-def usable(members: list[np.ndarray], shots: int, ways: int, *, balanced: bool) -> tuple[list[np.ndarray], np.ndarray]:
-    """The classes to draw from, and the shots of each.
-
-    Balanced, as in CACTUs, small clusters are dropped. The paper does not say how its unbalanced tasks are made: here
-    every cluster of two images stays, with shots in proportion to its size.
+    If `balanced`, as in CACTUs, small clusters are dropped. The paper does not say how it makes
+    unbalanced tasks: here every cluster of two images stays, with shots in proportion to its size.
     """
-    members = [rows for rows in members if len(rows) >= (shots + QUERIES if balanced else 2)]
-    if len(members) < ways:
-        raise UserError(f"only {len(members)} classes have enough images for {ways}-way {shots}-shot tasks")
-    sizes = np.array([len(rows) for rows in members])
-    in_proportion = np.clip(np.round(shots * sizes / sizes.mean()), 1, sizes - 1).astype(int)
-    return members, np.full(len(members), shots) if balanced else in_proportion
+
+    def __init__(self, images: Images, ways: int, shots: int, *, balanced: bool = True) -> None:
+        least = shots + QUERIES if balanced else 2
+        self.pixels = images.pixels
+        self.ways = ways
+        self.members = [rows for rows in images.classes() if len(rows) >= least]
+        if len(self.members) < ways:
+            few = f"only {len(self.members)} classes have enough images"
+            raise harness.UserError(f"{few} for {ways}-way {shots}-shot tasks")
+        sizes = np.array([len(rows) for rows in self.members])
+        self.shots = np.full(len(sizes), shots)  # of each class
+        if not balanced:
+            self.shots = np.round(shots * sizes / sizes.mean()).clip(1, sizes - 1).astype(int)
+
+    def sample(self, rng: Generator) -> Task:
+        support = []
+        query = []
+        for chosen in rng.choice(len(self.members), self.ways, replace=False):
+            rows = rng.permutation(self.members[chosen])
+            support.append(rows[: self.shots[chosen]])
+            query.append(rows[self.shots[chosen] :][:QUERIES])
+        return Task(*self.labelled(support), *self.labelled(query))
+
+    def labelled(self, classes: list[np.ndarray]) -> tuple[Tensor, Tensor]:
+        """The images of each class's rows, labelled by the class's place in the list."""
+        images = batch_of(self.pixels, np.concatenate(classes))
+        labels = np.repeat(np.arange(self.ways), [len(rows) for rows in classes])
+        return images, harness.to_device(labels, images.device)
 
 
-def meta_train(model: meml.Model, sample: Callable[[Generator], Task], args: Namespace, run: Run) -> None:
-    device = run.compute.device
-    optimiser = adam(model.parameters(), torch.tensor(args.outer_lr, device=device))  # a tensor, for CUDA graphs
+def hardest_augmentation(model: meml.Model, task: Task, settings: Settings, rng: Generator) -> Task:
+    """Eq. 8-9, judged once the plain support is learnt: until then the labels mean nothing."""
+    classify = learn_support(model, task, settings)
+    support = meml.hardest(classify, augmented_sets(task.support, rng), task.support_labels)
+    query = meml.hardest(classify, augmented_sets(task.query, rng), task.query_labels)
+    return task._replace(support=support, query=query)
 
-    def update(*tensors: Tensor) -> Tensor:
+
+def meta_train(model: meml.Model, episodes: Episodes, settings: Settings, run: Run) -> None:
+    optimiser = harness.adam(model.train().parameters(), settings.outer_lr)
+
+    def plain_step(*tensors: Tensor) -> Tensor:
+        """Takes four tensors for each task, and returns the mean of the tasks' query losses."""
         optimiser.zero_grad()
         total = tensors[0].new_zeros(())
         for start in range(0, len(tensors), 4):
             task = Task(*tensors[start : start + 4])
-            loss = F.cross_entropy(query_logits(model, task, args.ways, args), task.query_labels) / args.tasks
+            logits = learn_support(model, task, settings)(task.query)
+            loss = F.cross_entropy(logits, task.query_labels) / settings.tasks
             loss.backward()
             total += loss.detach()
         optimiser.step()
         return total
 
-    outer_step = update if args.method == "cactus-unbalanced" else graphed(update, device)  # its shapes never repeat
-    for step in run.steps("meta-train", args.steps, model=model.train(), optimiser=optimiser):
-        rng, tensors = default_rng([args.seed, step]), list[Tensor]()
-        # Deviation: the rate falls to 0 over the second half, which lets a short run settle.
-        optimiser.param_groups[0]["lr"].fill_(args.outer_lr * min(1, 2 * (1 - step / args.steps)))
-        for _ in range(args.tasks):
-            task = sample(rng)
-            if args.method == "memlx":
-                judge = learner(model, task, args.ways, args)  # before it adapts, the head knows none of these labels
-                support = meml.hardest(judge, augmented_sets(task.support, rng), task.support_labels)
-                query = meml.hardest(judge, augmented_sets(task.query, rng), task.query_labels)
-                task = task._replace(support=support, query=query)
-                del judge  # its autograd nodes are on the default stream, where they would break a CUDA graph's capture
+    shapes_repeat = settings.method != "cactus-unbalanced"
+    outer_step = harness.graphed(plain_step) if shapes_repeat else plain_step  # a GPU's speed-up
+    for step in run.resumable("meta-train", settings.steps, model=model, optimiser=optimiser):
+        rng = default_rng([settings.seed, step])
+        tensors: list[Tensor] = []
+        for _ in range(settings.tasks):
+            task = episodes.sample(rng)
+            if settings.method == "memlx":
+                task = hardest_augmentation(model, task, settings, rng)
             tensors += task
+        # Deviation: the rate falls to 0 over the second half, which lets a short run settle.
+        harness.anneal(optimiser, settings.outer_lr, step / settings.steps)
         run.log(outer_step(*tensors))
 
 
-def meta_test(model: meml.Model, images: Images, args: Namespace, run: Run) -> dict[str, list[float]]:
+def meta_test(
+    model: meml.Model, images: Images, settings: Settings, run: Run
+) -> dict[str, list[float]]:
     """The accuracy on each test task. The tasks depend on the seed, and never on the method."""
-    pixels, scores = images.pixels.to(run.compute.device), dict[str, list[float]]()
-    kinds = {
-        (ways, shots): usable(images.classes(), shots, ways, balanced=True)
-        for ways in {min(5, args.ways), args.ways}
-        for shots in (1, 5)
+    images = Images(images.pixels.to(run.device), images.labels)
+    models = {
+        ways: with_ways(model, ways).eval() for ways in (min(5, settings.ways), settings.ways)
     }
-    model.eval()
-    for number in run.steps("meta-test", args.test_tasks, scores=scores):
-        for (ways, shots), classes in sorted(kinds.items()):
-            task = draw(pixels, *classes, ways, default_rng([args.seed, number, ways, shots]))
-            right = query_logits(model, task, ways, args).argmax(dim=1) == task.query_labels
-            scores.setdefault(f"{ways}-way {shots}-shot", []).append(100 * right.double().mean().item())
+    kinds = {kind: Episodes(images, *kind) for kind in product(models, TEST_SHOTS)}
+    scores: dict[str, list[float]] = {}
+    for number in run.resumable("meta-test", settings.test_tasks, scores=scores):
+        for (ways, shots), episodes in kinds.items():
+            task = episodes.sample(default_rng([settings.seed, number, ways, shots]))
+            logits = learn_support(models[ways], task, settings)(task.query)
+            score = accuracy(logits, task.query_labels)
+            scores.setdefault(f"{ways}-way {shots}-shot", []).append(score)
     return scores
 
 
-def main(argv: list[str]) -> dict[str, Any]:
-    parser = flags.Parser("few-shot", __doc__)
-    add = parser.add_argument
-    add("method", choices=METHODS, metavar="METHOD", help=", ".join(METHODS))
-    add("--ways", type=flags.at_least(2), default=20, help="classes a training task (paper: 20)")
-    add("--shots", type=flags.at_least(1), default=5, help="support images a class in training (paper: 5; and 15)")
-    add("--steps", type=flags.at_least(0), help="outer steps (CACTUs: 30000); 0 is the untrained control")
-    add("--tasks", type=flags.at_least(1), help="an outer step (CACTUs: 8)")
-    add("--inner-steps", type=flags.at_least(1), default=5, help="in training and at test (CACTUs: 5)")
-    # Deviation: both rates were chosen on the validation classes, for runs far shorter than CACTUs's.
-    add("--inner-lr", type=flags.positive, default=0.5, help="CACTUs: 0.05; default: 0.5")
-    add("--outer-lr", type=flags.positive, default=5e-3, help="of Adam (CACTUs: 1e-3; default: 5e-3)")
-    add("--filters", type=flags.at_least(1), default=32, help="of each block (CACTUs: 32)")
-    add("--test-tasks", type=flags.at_least(1), help="of each kind (CACTUs: 1000)")
-    add("--split", choices=["test", "validation"], default="test", help="use validation while you choose settings")
-    fusion_tasks.add_flags(parser, quick="500 steps of one task, and 200 test tasks")
-    args = parser.read(argv)
-    flags.fill(args, **{"steps": 500, "tasks": 1, "test_tasks": 200} if args.quick else {})
-    flags.fill(args, steps=30_000, tasks=8, test_tasks=1000)
-    args.grey = True
-    compute, data = choose_compute(args.device, args.precision), fusion_tasks.load_data(args)
-    if cactus := args.method.startswith("cactus"):
-        flags.fill(args, clusters=500 if args.dataset == "omniglot" else None)
-        fusion_tasks.fill_cluster_flags(args, data.train)
-    else:
-        flags.refuse(args, fusion_tasks.CLUSTER_FLAGS, f"on {args.method}, which trains on the true classes")
-    images = getattr(data, args.split)
-    usable(images.classes(), 5, args.ways, balanced=True)  # fail now, not after the training
-    with open_run(args, __file__, data.about, compute) as run:
-        if not (result := run.result):
-            labels = fusion_tasks.find_clusters(data.train, args, compute)[0] if cactus else data.train.labels
-            classes = usable(groups(labels), args.shots, args.ways, balanced=args.method != "cactus-unbalanced")
-            torch.manual_seed(args.seed)
-            model = compute.place(build_model(args))
-            meta_train(model, partial(draw, data.train.pixels.to(compute.device), *classes, args.ways), args, run)
-            scores = meta_test(model, images, args, run)
-            metrics = {name: round(float(np.mean(values)), 2) for name, values in scores.items()}
-            intervals = {name: interval(values) for name, values in scores.items()}
-            result = run.finish(metrics, {"model": model.state_dict()}, intervals=intervals)
-    budget = f"{args.steps:,} steps of {args.tasks} tasks on {data.about['copy']}"
-    print(f"{args.method}, {budget}; {args.test_tasks} {args.split} tasks")
-    comparable = (args.dataset, args.ways, args.split) == ("omniglot", 20, "test")
-    paper = published.FEW_SHOT.get((args.method, args.shots), ()) if comparable else ()
-    for i, (name, mean) in enumerate(result["metrics"].items()):
-        spread = "" if result["intervals"][name] is None else f" +-{result['intervals'][name]:.1f}"
-        print(f"{name:<14} {mean:5.1f}{spread}" + (f"   paper {paper[i]:.2f}" if paper else ""))
+def experiment(settings: Settings, data: Splits, run: Run) -> Record:
+    labels = data.train.labels
+    if settings.method.startswith("cactus"):
+        labels = fusion_tasks.find_clusters(data.train, settings, run)
+    train = Images(data.train.pixels.to(run.device), labels)
+    balanced = settings.method != "cactus-unbalanced"
+    episodes = Episodes(train, settings.ways, settings.shots, balanced=balanced)
+    torch.manual_seed(settings.seed)
+    model = run.accelerate(build_model(settings))
+    meta_train(model, episodes, settings, run)
+    scores = meta_test(model, getattr(data, settings.split), settings, run)
+    metrics = {name: round(float(np.mean(values)), 2) for name, values in scores.items()}
+    intervals = {name: interval(values) for name, values in scores.items()}
+    return run.finish(metrics, {"model": model.state_dict()}, intervals=intervals)
+
+
+def presets(typed: Settings) -> dict[str, Any]:
+    harness.refuse(typed, ["grey"], "here, where all images are read as grey")
+    cactus = typed.method.startswith("cactus")
+    values = fusion_tasks.presets(replace(typed, grey=True), clustered=cactus)
+    if cactus and typed.dataset == "omniglot":
+        values["clusters"] = 500
+    if typed.quick:
+        values |= QUICK
+    return values | {"out": Path("runs", f"few-shot-{folder_name(typed)}")}
+
+
+def print_result(result: Record, settings: Settings) -> None:
+    budget = f"{settings.steps:,} steps of {settings.tasks} tasks on {result['data']['copy']}"
+    print(f"{settings.method}, {budget}; {settings.test_tasks} {settings.split} tasks")
+    paper = published.FEW_SHOT.get((settings.method, settings.shots))
+    comparable = (settings.dataset, settings.ways, settings.split) == ("omniglot", 20, "test")
+    for column, (name, mean) in enumerate(result["metrics"].items()):
+        line = f"{name:<14} {mean:5.1f}"
+        if result["intervals"][name] is not None:
+            line += f" +-{result['intervals'][name]:.1f}"
+        if paper and comparable:
+            line += f"   paper {paper[column]:.2f}"
+        print(line)
+
+
+def main(argv: list[str]) -> Record:
+    settings = harness.read_flags(Settings, argv, __doc__, presets)
+    data = fusion_tasks.load_data(settings)
+    # Too few classes to test on are an error now, and not after the training.
+    Episodes(getattr(data, settings.split), settings.ways, max(TEST_SHOTS))
+    result = harness.run_once(settings, data.about, __file__, partial(experiment, settings, data))
+    print_result(result, settings)
     return result
 
 
 if __name__ == "__main__":
-    run_command(main)
+    harness.run_command(main)

@@ -2,8 +2,6 @@
 
 import copy
 import gzip
-import hashlib
-from argparse import Namespace
 from pathlib import Path
 
 import numpy as np
@@ -13,15 +11,15 @@ import torch.nn.functional as F
 from numpy.random import default_rng
 from scipy.optimize import minimize
 
+import harness
 import meml
 from common import Images
-from experiments import class_incremental, rivals, search
-from experiments.learner import Buffer, Learner, build_model
-from harness import image_sets
-from harness.device import Layers
+from experiments import class_incremental, search
+from experiments import incremental_methods as methods
+from experiments.learner import Buffer, Learner, build_model, shift_and_mirror
+from harness import UserError
 from harness.files import read_tensors
-from harness.messages import UserError
-from tests import plain_images as plain
+from harness.speedups import InBf16
 from tests.conftest import DATA_DIR, EXACT, command, real_data, run_with_breaks, write_classes
 
 
@@ -29,40 +27,42 @@ def digits(count, seed=0):
     """Ten patterns under noise."""
     labels = np.arange(count) % 10
     patterns = default_rng(0).integers(0, 2, (10, 7, 7)).repeat(4, 1).repeat(4, 2) * 150
-    return (patterns[labels] + default_rng(seed).integers(0, 50, (count, 28, 28))).astype(np.uint8), labels
-
-
-def idx_files():
-    arrays = [array.astype(np.uint8) for array in (*digits(400), *digits(100, 1))]
-    files = [bytes([0, 0, 8, a.ndim]) + np.array(a.shape, ">u4").tobytes() + a.tobytes() for a in arrays]
-    return dict(zip(image_sets.MNIST_MD5, map(gzip.compress, files), strict=True))
+    return (patterns[labels] + default_rng(seed).integers(0, 50, (count, 28, 28))).astype(
+        np.uint8
+    ), labels
 
 
 @pytest.fixture
 def mnist():
     Path("small/mnist").mkdir(parents=True)
-    for name, content in idx_files().items():
-        Path("small/mnist", name).write_bytes(content)
+    for part, (images, labels) in {"train": digits(400), "t10k": digits(100, 1)}.items():
+        for name, array in {"images-idx3": images, "labels-idx1": labels}.items():
+            header = bytes([0, 0, 8, array.ndim]) + np.array(array.shape, ">u4").tobytes()
+            content = gzip.compress(header + array.astype(np.uint8).tobytes())
+            Path(f"small/mnist/{part}-{name}-ubyte.gz").write_bytes(content)
     return ["--data-dir", "small", *EXACT]
 
 
-def learner(method, **changes):
-    args = Namespace(method=method, dataset="mnist", seed=0, given=set(), tuned=False, **{"buffer": None} | changes)
-    class_incremental.fill_settings(args)
+def settings_of(words):
+    kind = class_incremental.Settings
+    return harness.read_flags(kind, words.split(), None, class_incremental.presets)
+
+
+def make_learner(words):
     pixels, labels = digits(200)
-    return Learner(
-        build_model("mnist", attention="meml" in method), Images(torch.tensor(pixels)[:, None], labels), args
-    )
+    model = build_model("mnist", attention="meml" in words)
+    return Learner(model, Images(torch.tensor(pixels)[:, None], labels), settings_of(words))
 
 
-def task_rows(s, task):
-    return np.flatnonzero(s.labels // 2 == task)
+def task_rows(learner, task):
+    return np.flatnonzero(learner.labels // 2 == task)
 
 
 def test_the_reservoir_is_uniform():
     held = np.zeros(40)
     for seed in range(1500):
-        buffer, rng = Buffer(10), default_rng(seed)
+        buffer = Buffer(10)
+        rng = default_rng(seed)
         for batch in np.arange(40).reshape(-1, 8):
             buffer.offer(batch, rng)
         assert len(set(buffer.rows)) == 10
@@ -81,97 +81,124 @@ def test_rings_keep_each_tasks_latest():
 @pytest.mark.parametrize("seed", range(10))
 def test_gems_gradient_is_the_nearest_that_meets_its_constraints(seed):
     rng = default_rng(seed)
-    past, gradient = 10 * rng.normal(size=(4, 9)), rng.normal(size=9)
+    past = 10 * rng.normal(size=(4, 9))
+    gradient = rng.normal(size=9)
     constraints = {"type": "ineq", "fun": lambda g: past @ g}
-    nearest = minimize(lambda g: ((g - gradient) ** 2).sum(), gradient, constraints=constraints, tol=1e-12).x
-    assert rivals.project(torch.tensor(gradient), torch.tensor(past), 0).numpy() == pytest.approx(nearest, abs=1e-3)
-    assert (past @ rivals.project(torch.tensor(gradient), torch.tensor(past), 0.5).numpy() > -1e-2).all()
+    nearest = minimize(
+        lambda g: ((g - gradient) ** 2).sum(), gradient, constraints=constraints, tol=1e-12
+    ).x
+    assert methods.project(torch.tensor(gradient), torch.tensor(past), 0).numpy() == pytest.approx(
+        nearest, abs=1e-3
+    )
+    assert (
+        past @ methods.project(torch.tensor(gradient), torch.tensor(past), 0.5).numpy() > -1e-2
+    ).all()
 
 
 def test_ewcs_fisher_is_a_sum_over_examples_and_its_pull_is_the_penaltys_gradient():
-    s = learner("ewc")
-    rows = task_rows(s, 0)
-    rivals.ewc_after(s, rows)
-    each = torch.stack([s.gradient(s.loss(rows[i : i + 1])) ** 2 for i in range(len(rows))])
-    torch.testing.assert_close(s.kept["importance"], each.mean(0))
-    s.task = 1
-    s.weights += 0.1 * torch.randn_like(s.weights)
-    penalty = 90 * (each.mean(0) * (torch.nn.utils.parameters_to_vector(s.parameters) - s.kept["weights"]) ** 2).sum()
-    torch.testing.assert_close(rivals.pull_back(s), s.gradient(penalty))
+    learner = make_learner("ewc")
+    rows = task_rows(learner, 0)
+    methods.ewc_after(learner, rows)
+    each = torch.stack(
+        [learner.gradient(learner.loss(rows[i : i + 1])) ** 2 for i in range(len(rows))]
+    )
+    torch.testing.assert_close(learner.kept["importance"], each.mean(0))
+    learner.task = 1
+    learner.weights += 0.1 * torch.randn_like(learner.weights)
+    moved = torch.nn.utils.parameters_to_vector(learner.parameters) - learner.kept["weights"]
+    penalty = 90 * (each.mean(0) * moved**2).sum()
+    torch.testing.assert_close(methods.penalty_gradient(learner), learner.gradient(penalty))
 
 
 def test_ewcs_fisher_takes_a_network_with_batch_norm_in_bf16():
-    s = learner("ewc")
-    s.model.features = Layers(torch.nn.Conv2d(1, 100, 28), torch.nn.BatchNorm2d(100), torch.nn.Flatten())
-    s = Learner(s.model, Images(s.pixels, s.labels), s.args)
-    plain = rivals.fisher(s, np.arange(4))
-    s.model.features.bf16 = True
-    assert torch.equal(rivals.fisher(s, np.arange(4)), plain)
-    assert s.model.features.bf16
+    learner = make_learner("ewc")
+    learner.model.features = torch.nn.Sequential(
+        torch.nn.Conv2d(1, 100, 28), torch.nn.BatchNorm2d(100), torch.nn.Flatten()
+    )
+    learner = Learner(learner.model, Images(learner.pixels, learner.labels), learner.settings)
+    plain = methods.fisher(learner, np.arange(4))
+    learner.model.features.__class__ = InBf16
+    assert torch.equal(methods.fisher(learner, np.arange(4)), plain)
+    assert isinstance(learner.model.features, InBf16)
 
 
 def test_sis_path_adds_up_to_the_fall_in_the_loss():
-    s = learner("si", lr=1e-3)
-    rows = task_rows(s, 0)
-    losses = [rivals.si(s, rows).item() for _ in range(10)]
-    assert s.kept["path"].sum().item() == pytest.approx(losses[0] - s.loss(rows).item(), rel=0.05)
+    learner = make_learner("si --lr 1e-3")
+    rows = task_rows(learner, 0)
+    losses = [methods.si(learner, rows).item() for _ in range(10)]
+    assert learner.kept["path"].sum().item() == pytest.approx(
+        losses[0] - learner.loss(rows).item(), rel=0.05
+    )
 
 
 def test_derpp_stores_the_logits_that_an_example_had_and_is_drawn_back_to_them():
-    s = learner("derpp", beta=0, alpha=1)
-    first, second = task_rows(s, 0)[:10], task_rows(s, 1)[:10]
-    logits = s.model(s.batch(first)[0]).detach()
-    rivals.derpp(s, first)
-    torch.testing.assert_close(s.kept["logits"][:10], logits)
-    expected = s.loss(second) + F.mse_loss(s.model(s.batch(first)[0]), logits)
-    torch.testing.assert_close(rivals.derpp(s, second), expected)
+    learner = make_learner("derpp --beta 0 --alpha 1")
+    first = task_rows(learner, 0)[:10]
+    second = task_rows(learner, 1)[:10]
+    logits = learner.model(learner.batch(first)[0]).detach()
+    methods.derpp(learner, first)
+    torch.testing.assert_close(learner.kept["logits"][:10], logits)
+    expected = learner.loss(second) + F.mse_loss(learner.model(learner.batch(first)[0]), logits)
+    torch.testing.assert_close(methods.derpp(learner, second), expected)
 
 
 def test_mer_moves_part_of_the_way_of_er():
     moves = []
-    for method, changes in (("er", {}), ("mer", {"beta": 0.5, "gamma": 0.4})):
+    for method, flags in {"er": "", "mer": "--beta 0.5 --gamma 0.4"}.items():
         torch.manual_seed(0)
-        s = learner(method, lr=0.1, **changes)
-        start = s.weights.clone()
-        getattr(rivals, method)(s, np.arange(1))
-        moves.append(s.weights - start)
+        learner = make_learner(f"{method} --lr 0.1 {flags}")
+        start = learner.weights.clone()
+        getattr(methods, method)(learner, np.arange(1))
+        moves.append(learner.weights - start)
     torch.testing.assert_close(moves[1], 0.2 * moves[0])
 
 
 def test_hal_is_penalised_for_how_far_a_step_would_move_its_anchors():
-    s = learner("hal", alpha=5)
-    rivals.hal(s, task_rows(s, 0))
-    rivals.hal_after(s, task_rows(s, 0))
-    anchors, rows, s.task = s.kept["anchors"], task_rows(s, 1), 1
+    learner = make_learner("hal --alpha 5")
+    methods.hal(learner, task_rows(learner, 0))
+    methods.hal_after(learner, task_rows(learner, 0))
+    anchors = learner.kept["anchors"]
+    rows = task_rows(learner, 1)
+    learner.task = 1
     assert anchors.shape == (2, 1, 28, 28)
-    stepped, (images, labels) = copy.deepcopy(s.model), s.batch(rows, s.buffer.rows)
-    (loss := F.cross_entropy(stepped(images), labels)).backward()
-    torch.optim.SGD(stepped.parameters(), s.args.lr).step()
-    expected = loss + 5 * F.mse_loss(s.model(anchors), stepped(anchors))
-    torch.testing.assert_close(rivals.hal(s, rows), expected)
+    stepped = copy.deepcopy(learner.model)
+    images, labels = learner.batch(rows, learner.buffer.rows)
+    loss = F.cross_entropy(stepped(images), labels)
+    loss.backward()
+    torch.optim.SGD(stepped.parameters(), learner.settings.lr).step()
+    expected = loss + 5 * F.mse_loss(learner.model(anchors), stepped(anchors))
+    torch.testing.assert_close(methods.hal(learner, rows), expected)
 
 
 def test_herding_is_greedy_and_icarl_shares_its_buffer():
-    features, chosen = torch.randn(30, 4), []
+    features = torch.randn(30, 4)
+    chosen = []
     for _ in range(6):
-        gaps = {i: (features[[*chosen, i]].mean(0) - features.mean(0)).norm() for i in range(30) if i not in chosen}
+        gaps = {
+            i: (features[[*chosen, i]].mean(0) - features.mean(0)).norm()
+            for i in range(30)
+            if i not in chosen
+        }
         chosen.append(min(gaps, key=gaps.get))
-    assert rivals.herd(features, 6) == chosen
-    s = learner("icarl", buffer=20)
-    for s.task in range(2):
-        rivals.icarl_after(s, task_rows(s, s.task))
-    assert np.bincount(s.labels[s.buffer.rows]).tolist() == [5] * 4 and len(s.kept["means"]) == 4
+    assert methods.herd(features, 6) == chosen
+    learner = make_learner("icarl --buffer 20")
+    for learner.task in range(2):
+        methods.icarl_after(learner, task_rows(learner, learner.task))
+    assert (
+        np.bincount(learner.labels[learner.buffer.rows]).tolist() == [5] * 4
+        and len(learner.kept["means"]) == 4
+    )
 
 
 def test_lwfs_distillation_has_no_gradient_at_the_old_weights_and_some_elsewhere():
     def after(alpha, steps):
         torch.manual_seed(0)
-        s = learner("lwf", alpha=alpha)
-        rivals.keep_weights(s, None)
-        s.task = 1
+        learner = make_learner(f"lwf --alpha {alpha}")
+        methods.keep_weights(learner, None)
+        learner.task = 1
         for _ in range(steps):
-            rivals.lwf(s, task_rows(s, 1))
-        return s.weights
+            methods.lwf(learner, task_rows(learner, 1))
+        return learner.weights
 
     torch.testing.assert_close(after(0, 1), after(1, 1))
     assert (after(0, 5) - after(1, 5)).abs().max() > 1e-5
@@ -179,29 +206,36 @@ def test_lwfs_distillation_has_no_gradient_at_the_old_weights_and_some_elsewhere
 
 def test_memls_rehearsal_takes_an_inner_step_for_each_class():
     model = build_model("mnist", attention=True).double()
-    images, labels = torch.rand(9, 1, 28, 28).double(), torch.tensor([2, 2, 2, 3, 3, 0, 1, 2, 0])
-    features, weights = model.features(images), list(model.head.parameters())
+    images = torch.rand(9, 1, 28, 28).double()
+    labels = torch.tensor([2, 2, 2, 3, 3, 0, 1, 2, 0])
+    features = model.features(images)
+    weights = list(model.head.parameters())
     for rows in (slice(0, 3), slice(3, 5)):
         example = (model.attention(features[rows]).softmax(0) * features[rows]).sum(0, keepdim=True)
-        loss = F.cross_entropy(plain.head(weights, example), labels[rows][:1])
+        loss = F.cross_entropy(F.linear(example, *weights), labels[rows][:1])
         weights = [
-            w - 0.1 * g for w, g in zip(weights, torch.autograd.grad(loss, weights, create_graph=True), strict=True)
+            w - 0.1 * g
+            for w, g in zip(
+                weights, torch.autograd.grad(loss, weights, create_graph=True), strict=True
+            )
         ]
     losses = (
         meml.rehearsal_loss(model, images, labels, [3, 2], 0.1),
-        F.cross_entropy(plain.head(weights, features), labels),
+        F.cross_entropy(F.linear(features, *weights), labels),
     )
-    torch.testing.assert_close(*(torch.autograd.grad(loss, list(model.parameters())) for loss in losses))
+    torch.testing.assert_close(
+        *(torch.autograd.grad(loss, list(model.parameters())) for loss in losses)
+    )
 
 
 def test_learners_weights_are_the_models():
-    s = learner("sgd")
-    before = copy.deepcopy(s.model)
-    rivals.sgd(s, np.arange(10))
-    images, labels = s.batch(np.arange(10))
+    learner = make_learner("sgd")
+    before = copy.deepcopy(learner.model)
+    methods.sgd(learner, np.arange(10))
+    images, labels = learner.batch(np.arange(10))
     F.cross_entropy(before(images), labels).backward()
     torch.optim.SGD(before.parameters(), 0.03).step()
-    torch.testing.assert_close(s.model.state_dict(), before.state_dict())
+    torch.testing.assert_close(learner.model.state_dict(), before.state_dict())
 
 
 @pytest.mark.parametrize("method", class_incremental.METHODS)
@@ -213,7 +247,9 @@ def test_only_rehearsal_and_joint_training_remember(mnist, method):
         "meml": "--lr 0.1",
         "memlx": "--lr 0.1",
     }
-    result = class_incremental.main([method, *mnist, "--epochs", "3", *more.get(method, "").split()])
+    result = class_incremental.main(
+        [method, *mnist, "--epochs", "3", *more.get(method, "").split()]
+    )
     first_task = result["history"][-1][0]
     if method in ("sgd", "lwf", "ewc", "si"):
         assert first_task <= 50 and result["history"][0][0] > 90
@@ -238,16 +274,36 @@ def test_resnet_trains_on_cifar_folders(tmp_path):
     assert len(class_incremental.main([*argv.split(), *EXACT])["history"][-1]) == 5
 
 
-def test_mnist_is_downloaded(server, monkeypatch):
-    files = idx_files()
-    server.pages = {f"/{name}": (content, {}) for name, content in files.items()}
-    monkeypatch.setattr(image_sets, "MNIST_URL", server.url)
-    monkeypatch.setattr(image_sets, "MNIST_MD5", {name: hashlib.md5(data).hexdigest() for name, data in files.items()})
-    pixels, folders = image_sets.read_mnist(Path("data"), Path("cache"))
-    assert np.array_equal(pixels[:400, 0], digits(400)[0]) and folders[403] == "test/3"
+def test_cifars_augmentation_moves_whole_pixels_by_up_to_four():
+    images = torch.zeros(500, 1, 32, 32)
+    images[:, :, 16, 8] = 1
+    brightness, places = shift_and_mirror(images, default_rng(0)).flatten(1).max(dim=1)
+    torch.testing.assert_close(brightness, torch.ones(500))
+    assert set((places // 32).tolist()) == set(range(12, 21))
+    assert set((places % 32).tolist()) == {*range(4, 13), *range(19, 28)}
 
 
-@pytest.mark.parametrize("words", ["sgd --buffer 200", "er --alpha 1", "gem --replay 5"])
+def test_validation_images_are_neither_trained_on_nor_test_images(mnist):
+    def images(split):
+        train, scored, _ = class_incremental.load_data(settings_of(f"er --data-dir small {split}"))
+        return [{image.numpy().tobytes() for image in part.pixels} for part in (train, scored)]
+
+    train, validation = images("--split validation")
+    whole, test = images("")
+    assert (len(train), len(validation), len(test)) == (360, 40, 100)
+    assert train | validation == whole and not whole & test
+
+
+def test_settings_follow_the_nearest_buffer_and_typed_flags_win():
+    assert settings_of("derpp").replay == 128
+    assert settings_of("derpp --buffer 600").replay == 10
+    assert settings_of("derpp --buffer 600 --replay 7").replay == 7
+    assert settings_of("meml").out == Path("runs/incremental-meml")  # runs/meml is meml.py's
+
+
+@pytest.mark.parametrize(
+    "words", ["sgd --buffer 200", "er --alpha 1", "gem --replay 5", "gem --tuned"]
+)
 def test_a_flag_that_would_be_ignored_is_refused(words):
     with pytest.raises(UserError, match="has no effect"):
         class_incremental.main(words.split())
@@ -255,7 +311,16 @@ def test_a_flag_that_would_be_ignored_is_refused(words):
 
 @real_data
 def test_the_command_on_real_mnist():
-    process = command("-m", "experiments.class_incremental", "er", "--buffer", "500", "--data-dir", DATA_DIR, *EXACT)
+    process = command(
+        "-m",
+        "experiments.class_incremental",
+        "er",
+        "--buffer",
+        "500",
+        "--data-dir",
+        DATA_DIR,
+        *EXACT,
+    )
     assert "60,000 images of MNIST; 10,000 test images" in process.stdout
     assert float(process.stdout.splitlines()[1].split()[1]) > 80
 
