@@ -7,6 +7,7 @@
 #   bash run_all.sh [TABLE..]          every run of these tables (default: all of them), and then the report
 #   bash run_all.sh slurm [TABLE..]    the same, as Slurm job arrays
 #   bash run_all.sh fetch|list|report [TABLE..]    their downloads; their commands; their report alone
+#   bash run_all.sh publish [--out FOLDER]         merge its runs into docs/records.jsonl, and rewrite the pages
 #   bash run_all.sh setup              nothing more
 #
 # Those with tables take --budget paper|cpu|smoke and --seeds N. For more, and the tables' names: list --help
@@ -48,7 +49,7 @@ demo() {
 }
 
 grid() {
-  "$python" -m experiments.jobs "$@"
+  "$python" -m experiments.tables.jobs "$@"
 }
 
 # one LIST NUMBER: a line of the list, whose last word is its run folder. The log lies beside that folder.
@@ -100,7 +101,7 @@ slurm() {
     echo "Submitted array $job" >&2
   done
   job=$(sbatch "${options[@]}" ${job:+--dependency="afterany:${job%;*}"} \
-    --wrap "$(printf '%q ' "$python" -m experiments.jobs finish "$@")")
+    --wrap "$(printf '%q ' "$python" -m experiments.tables.jobs finish "$@")")
   echo "Job $job then writes the report, and lists any failures in $list-${job%;*}.log" >&2
 }
 
@@ -113,7 +114,7 @@ case ${1:-} in
   demo) setup; demo ;;
   test) setup; "$python" -m pytest "${@:2}" ;;
   speed) setup; "$python" -m experiments.speed "${@:2}" ;;
-  fetch | list | report) setup; grid "$@" ;;
+  fetch | list | report | publish) setup; grid "$@" ;;
   slurm) setup; slurm "${@:2}" ;;
   one) "$@" ;; # what xargs and Slurm call
   *) setup; here "$@" ;;

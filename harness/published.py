@@ -101,7 +101,8 @@ META_AUG_3 = {
     ),
 }
 
-# FUSION, Table 4: accuracy by (dataset, method), for each size of buffer. DER++ is from Buzzega et al. 2020
+# FUSION, Table 4: accuracy by (dataset, method), for each size of buffer.
+# DER++ is from Buzzega et al. 2020
 TABLE_4: dict[tuple[str, str], dict[int | None, float]] = {
     key: dict(zip((200, 500, 5120) if len(row) > 1 else (None,), row, strict=True))
     for key, row in {
@@ -128,7 +129,8 @@ TABLE_4: dict[tuple[str, str], dict[int | None, float]] = {
     }.items()
 }
 
-# FUSION, Tables 5 and 9: by (method, training shots), at 5-way 1-shot, 5-way 5-shot, 20-way 1-shot and 20-way 5-shot
+# FUSION, Tables 5 and 9: by (method, training shots),
+# at 5-way 1-shot, 5-way 5-shot, 20-way 1-shot and 20-way 5-shot
 FEW_SHOT: dict[tuple[str, int], tuple[float, ...]] = {
     ("cactus-balanced", 5): (60.50, 84.00, 40.50, 67.62),
     ("cactus-unbalanced", 5): (62.50, 85.50, 42.62, 71.87),
