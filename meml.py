@@ -38,8 +38,19 @@ from harness import Record, Run, flag
 
 
 @dataclass(frozen=True)
-class Settings(TaskSettings):
-    """Meta-training and meta-test. The defaults are the paper's for Omniglot."""
+class MetaTestSettings(TaskSettings):
+    """Meta-test."""
+
+    load: Path | None = flag(None, "skip training, and test this finished run's model")
+    ways: tuple[int, ...] = flag((), "classes in an episode (default: the paper's)", least=2)
+    test_draws: int = flag(50, "episodes to average")
+    split: Literal["test", "validation"] = flag("test", "validation, while you choose settings")
+    no_finetune: bool = flag(False, "score prototype@N alone, which takes seconds")
+
+
+@dataclass(frozen=True)
+class Settings(MetaTestSettings):
+    """Meta-training. The defaults are the paper's for Omniglot."""
 
     method: str = "meml"
     memlx: bool = flag(False, "train on the hardest of three augmentations (Eq. 8-9)")
@@ -50,11 +61,6 @@ class Settings(TaskSettings):
     inner_lr: float = flag(0.1, "alpha of Eq. 6")
     outer_lr: float = flag(1e-4, "beta of Eq. 7")
     schedule: Literal["constant", "anneal"] = flag("constant", "anneal: beta ends at 0")
-    load: Path | None = flag(None, "skip training, and test this finished run's model")
-    ways: tuple[int, ...] = flag((), "classes in a test episode (default: the paper's)", least=2)
-    test_draws: int = flag(50, "test episodes")
-    split: Literal["test", "validation"] = flag("test", "validation, while you choose settings")
-    no_finetune: bool = flag(False, "score prototype@N alone, which takes seconds")
 
 
 COLOUR = {"steps": 200_000, "filters": 64, "inner_lr": 0.01}  # the paper's, for Mini-ImageNet
@@ -89,7 +95,7 @@ def build_features(channels: int, filters: int, last_relu: bool = False) -> nn.S
     strides = (2, 1, 2, 1, 2, 2)
     layers: list[nn.Module] = []
     for kernel, stride in zip(kernels, strides, strict=True):
-        layers += [nn.Conv2d(channels, filters, kernel, stride), nn.ReLU(inplace=True)]
+        layers += [nn.Conv2d(channels, filters, kernel, stride), nn.ReLU()]
         channels = filters
     if not last_relu:
         # Deviation: the features are signed, as in the authors' code. After a ReLU they all share
@@ -280,15 +286,14 @@ def prototype(episode: harness.Episode) -> dict[int, float]:
     return {seen: accuracy(similarities[:seen, :, :seen]) for seen in episode.ways}
 
 
-def meta_test(model: Model, data: Splits, settings: Settings, run: Run) -> dict[str, list[float]]:
+def meta_test(head: nn.Sequential, episodes: harness.Episodes, run: Run) -> dict[str, list[float]]:
     """Each episode's `finetune@N` and `prototype@N`."""
-    episodes = harness.Episodes(model.features, data, settings, run)
     # Deviation: the learning rate for each N is chosen on validation classes, not on the test.
-    ways_by_lr = episodes.choose_learning_rates(partial(finetune, model.head))
+    ways_by_lr = episodes.choose_learning_rates(partial(finetune, head))
     scores: dict[str, list[float]] = {}
     for number in run.resumable("test episodes", episodes.count, scores=scores):
         for lr, ways in ways_by_lr.items():
-            for seen, score in finetune(model.head, episodes.sample(number, ways), lr).items():
+            for seen, score in finetune(head, episodes.sample(number, ways), lr).items():
                 scores.setdefault(f"finetune@{seen}", []).append(score)
         for seen, score in prototype(episodes.sample(number)).items():
             scores.setdefault(f"prototype@{seen}", []).append(score)
@@ -314,14 +319,16 @@ def experiment(settings: Settings, method: Method, data: Splits, run: Run) -> Re
     model = run.accelerate(method.build_model(settings, len(tasks.members)))
     meta_train(model, tasks, settings, run, method.task_loss, method.augment)
     harness.draw_attention(model, tasks, run)  # Figures 9 and 10
-    scores = meta_test(model, data, settings, run)
+    episodes = harness.Episodes(model.features, data, settings, run)
+    scores = meta_test(model.head, episodes, run)
     return harness.finish_image_run(run, scores, model)
 
 
 def test_saved_model(settings: Settings, method: Method, data: Splits, run: Run) -> Record:
     """Phase 4 alone, for --load."""
     model = run.accelerate(harness.load_model(settings, method.build_model, run))
-    return harness.finish_image_run(run, meta_test(model, data, settings, run))
+    episodes = harness.Episodes(model.features, data, settings, run)
+    return harness.finish_image_run(run, meta_test(model.head, episodes, run))
 
 
 def presets(typed: Settings) -> dict[str, Any]:

@@ -1,13 +1,12 @@
-"""SeLa embeddings (Asano et al. 2020; appendix E of the FUSION paper): DeepCluster, with clusters of equal size.
+"""SeLa's embedding (Asano et al. 2020; FUSION's appendix E): DeepCluster with equal clusters.
 
-Only the embedding is trained on equal clusters. The tasks then come from k-means, as with any other embedding.
+Only the embedding is trained on equal clusters. The tasks come from k-means, as usual.
 
-python -m experiments.sela --dataset mini_imagenet               # the clusters alone, as fusion_tasks.py shows them
-python -m experiments.ablations sela --dataset mini_imagenet     # MEML on them; also sela-oml
+python -m experiments.sela --dataset mini_imagenet              # the clusters alone
+python -m experiments.ablations sela --dataset mini_imagenet    # MEML on them; also sela-oml
 """
 
-from argparse import Namespace
-from functools import partial
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -15,38 +14,39 @@ from numpy.random import Generator
 from torch import Tensor
 
 import fusion_tasks
+import harness
 from common import sinkhorn
-from fusion_tasks import DeepCluster, embed, train_deepcluster
-from harness import flags
-from harness.messages import run_command
-from harness.runs import Run
+from fusion_tasks import DeepCluster, TaskSettings, train_deepcluster
+from harness import Record, Run
 
 
 @torch.no_grad()
 def self_label(model: DeepCluster, pixels: Tensor, rng: Generator) -> Tensor:
-    """Eq. 10: the labels nearest to the network's own answers that split the images evenly. 25 is SeLa's lambda."""
-    answers = model.top(embed(model, pixels).relu()).log_softmax(dim=1)
-    return sinkhorn(25 * answers, 100).argmax(dim=1).cpu()
+    """Eq. 10: of the labellings that split the images evenly, the nearest to the network's own."""
+    answers = model.top(harness.embed(model, pixels).relu()).log_softmax(dim=1)
+    return sinkhorn(25 * answers, 100).argmax(dim=1).cpu()  # 25 is SeLa's lambda
 
 
-def train_sela(model: DeepCluster, pixels: Tensor, config: Namespace, run: Run) -> None:
-    train_deepcluster(model, pixels, config, run, self_label)
+def train_sela(model: DeepCluster, pixels: Tensor, steps: int, seed: int, run: Run) -> None:
+    train_deepcluster(model, pixels, steps, seed, run, self_label)
 
 
-learn_sela = partial(fusion_tasks.learn_embedding, train=train_sela)
+def build_sela(settings: TaskSettings, pixels: Tensor) -> harness.Embedding:
+    deepcluster = fusion_tasks.build_embedding(replace(settings, embedding="deepcluster"), pixels)
+    return deepcluster._replace(train=train_sela)
 
 
-def choose_sela(args: Namespace) -> None:
-    flags.refuse(args, ["embedding"], "with sela")
-    args.embedding = "sela"
+def presets(typed: TaskSettings) -> dict[str, Any]:
+    """It trains for as long as DeepCluster does."""
+    harness.refuse(typed, ["embedding"], "with sela")
+    as_deepcluster = replace(typed, embedding="deepcluster", typed=typed.typed | {"embedding"})
+    return fusion_tasks.presets(as_deepcluster) | {"embedding": "sela"}
 
 
-def main(argv: list[str]) -> dict[str, Any]:
-    parser = flags.Parser("sela", __doc__)
-    fusion_tasks.add_flags(parser)
-    choose_sela(args := parser.read(argv))
-    return fusion_tasks.experiment(args, __file__, learn_sela)
+def main(argv: list[str]) -> Record:
+    settings = harness.read_flags(TaskSettings, argv, __doc__, presets)
+    return fusion_tasks.show_clusters(replace(settings, method="sela"), __file__, build_sela)
 
 
 if __name__ == "__main__":
-    run_command(main)
+    harness.run_command(main)

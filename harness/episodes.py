@@ -19,7 +19,7 @@ from harness.settings import refuse
 
 if TYPE_CHECKING:
     from common import Images, Splits
-    from meml import Settings
+    from meml import MetaTestSettings
 
 HIGHEST_LR = 1e-2
 HALVINGS = 12  # the lowest learning rate that is tried is 2.4e-6
@@ -58,7 +58,9 @@ class Pool(NamedTuple):
 class Episodes:
     """`count` episodes from the classes of `settings.split`. Each image is embedded once."""
 
-    def __init__(self, features: nn.Module, data: Splits, settings: Settings, run: Run) -> None:
+    def __init__(
+        self, features: nn.Module, data: Splits, settings: MetaTestSettings, run: Run
+    ) -> None:
         self.features = features
         self.data = data
         self.settings = settings
@@ -149,7 +151,7 @@ def usable_classes(images: Images) -> tuple[list[np.ndarray], int]:
     return [rows for rows in members if len(rows) >= size], size
 
 
-def ways_to_test(data: Splits, settings: Settings) -> list[int]:
+def ways_to_test(data: Splits, settings: MetaTestSettings) -> list[int]:
     """The numbers of classes to score at. There are none if the data has too few classes."""
     usable = len(usable_classes(getattr(data, settings.split))[0])
     if min(usable, len(usable_classes(data.validation)[0])) < 2:
@@ -161,7 +163,7 @@ def ways_to_test(data: Splits, settings: Settings) -> list[int]:
     return sorted({min(classes, usable) for classes in ways})
 
 
-def check_test(data: Splits, settings: Settings, *, required: bool) -> None:
+def check_test(data: Splits, settings: MetaTestSettings, *, required: bool) -> None:
     """Say before any training what the meta-test will lack, so that no run fails at its end."""
     if not ways_to_test(data, settings):
         reason = f"{settings.dataset} has too few classes to meta-test on"

@@ -17,9 +17,10 @@ def parse(path: Path) -> ast.Module:
     """A file's code without its comments, docstrings and layout."""
     tree = ast.parse(path.read_bytes())
     for node in ast.walk(tree):
-        documentable = isinstance(node, ast.Module | ast.ClassDef | ast.FunctionDef)
-        if documentable and ast.get_docstring(node):  # type: ignore[arg-type]
-            del node.body[0]  # type: ignore[attr-defined]
+        if isinstance(node, ast.If) and ast.unparse(node.test) == "TYPE_CHECKING":
+            node.body.clear()  # those imports never run
+        if isinstance(node, ast.Module | ast.ClassDef | ast.FunctionDef):
+            node.body = node.body[1:] if ast.get_docstring(node) else node.body
     return tree
 
 

@@ -23,7 +23,7 @@ from harness.settings import RunSettings, from_config, refuse
 if TYPE_CHECKING:
     from common import Splits
     from fusion_tasks import Tasks
-    from meml import Model, Settings
+    from meml import Model, MetaTestSettings
 
 DATASET_HELP = ", ".join([*GREY_SETS, *COLOUR_SETS, "or a folder"])
 TEST_FLAGS = {"dataset", "quick", "load", "ways", "test_draws", "split", "no_finetune"}
@@ -36,7 +36,7 @@ def dataset_name(text: str) -> str:
 
 
 def run_on_images(
-    settings: Settings, data: Splits, script: str, experiment: Callable[[Run], Record]
+    settings: MetaTestSettings, data: Splits, script: str, experiment: Callable[[Run], Record]
 ) -> Record:
     """`run_once`, with a check that the data can be meta-tested, and the scores on stdout."""
     check_test(data, settings, required=bool(settings.load) or settings.method == "frozen")
@@ -80,7 +80,7 @@ def draw_attention(model: Model, tasks: Tasks, run: Run) -> None:
 # Loading
 
 
-def presets_for_loading(typed: Settings) -> dict[str, Any]:
+def presets_for_loading(typed: MetaTestSettings) -> dict[str, Any]:
     """Images are read as the model was trained on them, and by default from the same dataset."""
     assert typed.load
     allowed = TEST_FLAGS | vars(RunSettings)["__annotations__"].keys() | {"ablation"}
@@ -92,7 +92,7 @@ def presets_for_loading(typed: Settings) -> dict[str, Any]:
     return changes | {"test_draws": 5} if typed.quick else changes
 
 
-def load_model(settings: Settings, build: Callable[[Any, int], Model], run: Run) -> Model:
+def load_model(settings: MetaTestSettings, build: Callable[[Any, int], Model], run: Run) -> Model:
     """The model of the run that --load names. How it was trained goes into this run's result."""
     assert settings.load
     trained = read_result(settings.load)

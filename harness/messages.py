@@ -1,8 +1,10 @@
 """Talking to the user. Messages go to stderr, so that stdout holds results alone."""
 
+import ctypes
 import gc
 import io
 import os
+import platform
 import sys
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -31,14 +33,23 @@ def first_line(error: BaseException) -> str:
     return (str(error).strip() or type(error).__name__).splitlines()[0]
 
 
-def run_command(main: Callable[[list[str]], object]) -> None:
-    """Call a script's `main`. What is no fault of the code becomes one line and a non-zero exit."""
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace")
+def tune_process() -> None:
+    """Settings for the whole process, so only a command makes them, and never an import."""
     torch.set_flush_denormal(True)  # Adam's moments decay into denormals, which can be very slow
     # The libraries' objects live for good. Walking through them took a fifth of the start-up.
     gc.freeze()
     gc.set_threshold(50_000)
+    if platform.libc_ver()[0] == "glibc":  # it would give each step's tensors back to the system
+        libc = ctypes.CDLL(None)
+        libc.mallopt(-1, 1 << 30)  # M_TRIM_THRESHOLD
+        libc.mallopt(-3, 32 << 20)  # M_MMAP_THRESHOLD, at its highest
+
+
+def run_command(main: Callable[[list[str]], object]) -> None:
+    """Call a script's `main`. What is no fault of the code becomes one line and a non-zero exit."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace")
+    tune_process()
     try:
         main(sys.argv[1:])
     except BrokenPipeError:  # the reader, such as `head`, has had enough

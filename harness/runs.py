@@ -236,6 +236,7 @@ def complete(
         raise UserError(f"{run.folder} holds other files and is not a run: choose another --out")
     run.identity = json.loads(json.dumps({"format": FORMAT, **identity}, default=str))
     lock = FileLock(run.folder / ".lock")
+    new = not run.folder.exists()
     try:
         if not result.exists():
             take(lock, run.folder, wait=shared)
@@ -245,6 +246,11 @@ def complete(
             return read_record(result)
         write_json(record, run.identity | {"environments": run.environments})
         return experiment(run)
+    except UserError:
+        if new and lock.is_locked and not any(run.folder.glob("progress/*.pt")):
+            lock.release()
+            shutil.rmtree(run.folder)  # it holds no work, and would stop the mended command
+        raise
     finally:
         lock.release()
 

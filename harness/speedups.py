@@ -31,7 +31,7 @@ def accelerate(model: AnyModule, compute: Compute, heavy: Iterable[nn.Module] = 
     if compute.bf16:
         for layers in (*convolutional(model), *heavy):
             layers.__class__ = InBf16
-    elif compute.device.type == "cpu":
+    if compute.device.type == "cpu":
         for layer in filter(FastConv2d.suits, model.modules()):
             layer.__class__ = FastConv2d
     return model
