@@ -146,7 +146,9 @@ def test_frozen(settings: FrozenSettings, data: Splits, run: Run) -> Record:
     else:
         size = harness.embed(features, data.train.pixels[:1], run.device).shape[1]
         model = meml.Model(features, meml.initialise(meml.build_head(size, 1)))
-    scores = meml.meta_test(run.accelerate(model), data, settings, run)
+    model = run.accelerate(model)
+    episodes = harness.Episodes(model.features, data, settings, run)
+    scores = meml.meta_test(model.head, episodes, run)
     return harness.finish_image_run(run, scores)
 
 
