@@ -1,223 +1,250 @@
-"""The benchmark: each fast form beside the plain one that the tests use as its oracle. Run it on a quiet machine.
+"""The benchmark: the scripts' own code, plain and with the harness's speed-ups.
 
     bash run_all.sh speed                       # everything
     bash run_all.sh speed steps meta-test       # some parts
 
     steps       a MEML, a MEMLX and an OML step
-    meta-test   50 draws at every N
+    meta-test   50 episodes at every N
     command     start-up time and memory of the headline command
     episode     a Meta-Aug episode with the memory full, and evaluation
     bert        that episode's time and memory with BERT-base
-    predict     `beyond predict` on 1, 10,000 and 100,000 inputs, beside bare decoding and the network
-    large-data  the memory of a run on 60,000 generated images, as many as the original Mini-ImageNet has
+    predict     `beyond predict` on 1, 10,000 and 100,000 inputs, beside a bare script
+    large-data  the memory of a run on 60,000 generated images, as many as Mini-ImageNet has
     mnist       whole commands of ER, DER++ and MEML on Sequential MNIST
     full-runs   both papers' headline commands, whole (only on CUDA)
 
-It needs a checkout, for the plain forms in tests/. Weights are random where their values make no difference.
+Plain means fp32, PyTorch's own layers and Adam, no CUDA graphs, and texts in batches of 16 as
+they come. On a CPU every time is CPU time on one thread, and on CUDA it is wall time.
 """
 
-import argparse
 import re
 import statistics
 import sys
 import tempfile
-import time
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial
 from multiprocessing import get_context
 from pathlib import Path
+from typing import Any
+from unittest.mock import patch
 
 import numpy as np
 import torch
-from numpy.random import default_rng
 from torch.utils.flop_counter import FlopCounterMode
 
 import baselines
+import harness
 import meml
 import meta_aug
-from common import Images, augmented_sets, groups
+from experiments import speed_commands
+from experiments.speed_commands import clock
 from fusion_tasks import Tasks
-from harness import flags, text_sets
-from harness.device import Compute, adam, choose_compute, describe, peak_megabytes
-from harness.encoder import Encoder
-from harness.fingerprint import ROOT
-from harness.messages import UserError, run_command
-from harness.runs import Run
-
-try:
-    from experiments import speed_commands
-    from tests import plain_images, plain_texts
-except ImportError:
-    sys.exit("error: the benchmark needs the tests folder of a checkout. Run it there: bash run_all.sh speed")
-
-OMNIGLOT = argparse.Namespace(grey=True, filters=256)
-TEXT = argparse.Namespace(
-    deviations=meta_aug.DEVIATIONS,
-    inner_lr=1e-3,
-    memory=5,
-    max_tokens=200,
-    seed=0,
-    workers=0,
-    no_augmentation=False,
-    no_prototype_labels=False,
-    no_synonyms=False,
-    meta_augmentation="strong",
-)
+from harness import Run, UserError, flag, published, text_sets
+from harness.device import Compute, choose_compute, describe, peak_megabytes
+from harness.encoder import Encoder, quietly
+from harness.settings import build_parser
 
 
-def seconds(work: Callable[[], object], compute: Compute, repeats: int = 1, warm_up: int = 0) -> float:
-    """The median time of a call."""
-    times = []
-    for _ in range(warm_up + repeats):
-        start = time.perf_counter()
+@dataclass(frozen=True)
+class Settings(harness.RunSettings):
+    """The benchmark"""
+
+    encoder: str = flag(text_sets.SMALL_ENCODER, "for the part named episode")
+    random_bert: bool = flag(False, "for a machine that cannot download BERT-base")
+
+
+class TimedRun(Run):
+    """Times each step of a script's loop, and shows no progress."""
+
+    def __init__(self, compute: Compute) -> None:
+        super().__init__(compute)
+        self.times: list[float] = []
+
+    def resumable(self, phase: str, total: int, /, **state: Any) -> Iterator[int]:
+        for step in range(total):
+            start = clock(self.device)
+            yield step
+            self.times.append(clock(self.device) - start)
+
+
+class PlainRun(TimedRun):
+    def accelerate(self, model: Any, heavy: Any = ()) -> Any:
+        return model.to(self.device)
+
+
+class PlainEncoder(Encoder):
+    def pieces(self, texts: Sequence[str]) -> Iterator[tuple[np.ndarray, list[list[int]]]]:
+        for start in range(0, len(texts), 16):
+            batch = [self.prefix + text for text in texts[start : start + 16]]
+            tokens = self.tokenizer(batch, truncation=True, max_length=self.max_tokens)
+            yield start + np.arange(len(batch)), tokens["input_ids"]
+
+
+@contextmanager
+def plain_run(device: torch.device) -> Iterator[TimedRun]:
+    """While this lasts, the scripts get none of the harness's speed-ups."""
+    with patch.multiple(
+        harness,
+        adam=torch.optim.Adam,
+        graphed=lambda step: step,
+        Encoder=PlainEncoder,
+        Prefetched=lambda augment, *_: augment,
+    ):
+        yield PlainRun(Compute(device, bf16=False))
+
+
+def compare(what: str, seconds_of: Callable[[TimedRun], float], compute: Compute) -> None:
+    with plain_run(compute.device) as run:
+        plain = seconds_of(run)
+    fast = seconds_of(TimedRun(compute))
+    unit, scale = ("ms", 1000) if plain < 5 else ("s ", 1)
+    times = f"plain {plain * scale:8.1f} {unit}  ours {fast * scale:7.1f} {unit}"
+    print(f"{what:<58} {times} {plain / fast:5.1f}x")
+
+
+def median_seconds(work: Callable[[], object], compute: Compute, repeats: int = 3) -> float:
+    run = TimedRun(compute)
+    for _ in run.resumable("work", repeats):
         work()
-        if compute.device.type == "cuda":
-            torch.cuda.synchronize()
-        times.append(time.perf_counter() - start)
-    return statistics.median(times[warm_up:])
+    return statistics.median(run.times)
 
 
-def compare(what: str, plain: float, fast: float) -> None:
-    unit, scale = ("ms", 1000) if plain < 5 else ("s", 1)
-    print(f"{what:<58} plain {plain * scale:8.1f} {unit:<2}  ours {fast * scale:7.1f} {unit:<2} {plain / fast:5.1f}x")
+# Images, of Omniglot's shapes. Random pixels and weights take as long as real ones.
 
 
-def random_images(classes: int) -> Images:
-    return Images(torch.randint(64, (classes * 20, 1, 28, 28), dtype=torch.uint8), np.arange(classes).repeat(20))
+def random_images(classes: int, device: torch.device) -> torch.Tensor:
+    return torch.randint(64, (classes * 20, 1, 28, 28), dtype=torch.uint8, device=device)
 
 
-def time_step(name: str, tasks: Tasks, compute: Compute) -> None:
-    oml, memlx, rng = name == "OML", name == "MEMLX", default_rng(0)
-    model = compute.place(meml.build_model(OMNIGLOT, 1100, attention=not oml))
-    args, loss_of = argparse.Namespace(inner_lr=0.1, memlx=memlx), baselines.oml_loss if oml else meml.meml_loss
-    step = meml.training_step(model, adam(model.parameters(), 1e-4), loss_of, args)
-    fast = seconds(lambda: step(tasks.sample(rng), rng), compute, 20, 3)
-    optimiser = torch.optim.Adam(model.parameters(), 1e-4)
+def step_seconds(method: meml.Method, settings: meml.Settings, run: TimedRun) -> float:
+    members = np.split(np.arange(1100 * 20), 1100)
+    tasks = Tasks(random_images(1100, run.device), members, sizes=np.full(1100, 20))
+    model = run.accelerate(method.build_model(settings, 1100))
+    meml.meta_train(model, tasks, settings, run, method.task_loss)
+    return statistics.median(run.times)  # which leaves out the slow first steps
 
-    def plain_step() -> None:
-        task = tasks.sample(rng)
-        if memlx:
-            support = plain_images.hardest(model, augmented_sets(task.support, rng), task.support_labels)
-            query = plain_images.hardest(model, augmented_sets(task.query, rng), task.query_labels)
-            task = task._replace(support=support, query=query)
-        loss = (plain_images.oml_loss if oml else plain_images.meml_loss)(model, task, 0.1)
-        plain_images.outer_step(model, optimiser, loss)
 
-    compare(f"{name} step, 13 support and 17 query images", seconds(plain_step, compute, 7, 1), fast)
-    if name == "MEML" and compute.device.type == "cpu":
+def steps(settings: Settings, compute: Compute) -> None:
+    methods = {"MEML": meml.Method(), "MEMLX": meml.Method(), "OML": baselines.OML}
+    for name, method in methods.items():
+        training = meml.Settings(grey=True, steps=15, memlx=name == "MEMLX")
+        what = f"{name} step, 13 support and 17 query images"
+        compare(what, partial(step_seconds, method, training), compute)
+    if compute.device.type == "cpu":
         with FlopCounterMode(display=False) as counter:
-            step(tasks.sample(rng), rng)
+            step_seconds(meml.Method(), meml.Settings(grey=True, steps=1), TimedRun(compute))
+        work = counter.get_total_flops() / 1e9
         matrix = torch.randn(1024, 1024, dtype=torch.bfloat16 if compute.bf16 else torch.float32)
-        rate, work = 2 * 1024**3 / seconds(lambda: matrix @ matrix, compute, 9, 1), counter.get_total_flops()
-        print(
-            f"  its {work / 1e9:.1f} GFLOP at a large product's {rate / 1e9:.0f} GFLOP/s: {work / rate * 1000:.0f} ms"
-        )
+        rate = 2 * 1024**3 / 1e9 / median_seconds(lambda: matrix @ matrix, compute, 9)
+        best = f"{work / rate * 1000:.0f} ms at a large product's {rate:.0f} GFLOP/s"
+        print(f"The MEML step is {work:.1f} GFLOP: {best}")
 
 
-def steps(args: argparse.Namespace, compute: Compute) -> None:
-    images = random_images(1100)
-    tasks = Tasks(images.pixels.to(compute.device), groups(images.labels), np.full(1100, 20))
-    for name in ("MEML", "MEMLX", "OML"):
-        time_step(name, tasks, compute)
+def meta_test_seconds(run: TimedRun, classes: int = 20) -> float:
+    """At its worst, with another learning rate for each N. Choosing them is not included."""
+    model = run.accelerate(meml.build_model(meml.Settings(grey=True), 1100))
+    embed = partial(harness.embed, model.features, random_images(classes, run.device))
+    support, query = embed().view(classes, 20, -1).split([15, 5], dim=1)
+    episode = harness.Episode(support, query, ways=[classes], outputs=423, seed=[0])
+    finetune = partial(meml.finetune, model.head, episode, 1e-4)
+    embedding_a_class = median_seconds(embed, run.compute) / classes
+    learning_a_class = median_seconds(finetune, run.compute) / classes
+    return 423 * embedding_a_class + 50 * sum(published.WAYS["omniglot"]) * learning_a_class
 
 
-def meta_test(args: argparse.Namespace, compute: Compute) -> None:
-    """Ours is timed at its worst, with another rate for each N that can have one. Neither includes choosing them."""
-    model, images = compute.place(meml.build_model(OMNIGLOT, 1100)), random_images(423)
-    rates = {10: 1e-3, 50: 3e-4, 75: 1e-4, 100: 3e-5, 150: 3e-5, 200: 3e-5}
-    pools: list[meml.Pool] = []
-    features = seconds(lambda: pools.append(meml.Pool(model, images, [0], compute.device)), compute)
-    parts = meml.together(range(50), model)
-    part = seconds(lambda: meml.finetune_draws(model, pools[0], parts[0], 423, rates), compute)
-    draw = (images.pixels[:600].to(compute.device) / 255).view(30, 20, 1, 28, 28)
-    last = meml.redraw(default_rng(0), 423, model.last_weight())
-    plain = seconds(lambda: plain_images.finetune(model, last, draw[:, :15], draw[:, 15:], 1e-4), compute)
-    what = "Meta-test, 50 draws at every N (scaled from a sample)"
-    compare(what, plain / 30 * sum(rates) * 50, features + part * len(parts))
+def meta_test(settings: Settings, compute: Compute) -> None:
+    compare("Meta-test, 50 episodes at every N (scaled from a sample)", meta_test_seconds, compute)
 
 
-def text_mix(args: argparse.Namespace, each: int) -> list[str]:
-    """As many texts from each of the five datasets, shuffled."""
-    samples = [text_sets.sample(name, "train", each, args.data_dir, args.cache_dir)[0] for name in text_sets.DATASETS]
+# Texts
+
+
+def text_mix(settings: Settings, each: int) -> list[str]:
+    """As many texts from each of the five datasets, in turn."""
+    folders = (settings.data_dir, settings.cache_dir)
+    samples = [text_sets.sample(name, "train", each, *folders)[0] for name in text_sets.DATASETS]
     return [text for rows in zip(*samples, strict=True) for text, _ in rows]
 
 
-def full_memory(name: str, texts: list[str], compute: Compute) -> tuple[meta_aug.Model, Callable[[list[str]], None]]:
-    """A model whose memory is `texts[:165]`, and a function that takes it through an unlabelled episode."""
-    model = meta_aug.Model(Encoder(name, 200, compute), 33).to(compute.device)
-    model.memory = {label: texts[5 * label : 5 * label + 5] for label in range(33)}
-    model.counts.fill_(5)
-    optimiser, augment = adam(model.parameters(), 3e-5), meta_aug.Augmenter(TEXT)
-    model.embed(texts[:1]).sum().backward()
-    optimiser.step()  # so that Adam's state is there, as in any later episode
-    augment(texts[:165], "strong")  # and WordNet is loaded
-
-    def episode(new: list[str]) -> None:
-        augment.step += 1
-        adapted, _ = meta_aug.learn_from(model, meta_aug.Episode(new, None, list(range(8)), 0), augment, TEXT)
-        meta_aug.outer_step(model, adapted, optimiser, augment, TEXT)
-
-    return model, episode
+def text_model(encoder: str, run: Run) -> meta_aug.Model:
+    torch.manual_seed(0)
+    return meta_aug.Model(harness.Encoder(encoder, 200, run.compute), 33).to(run.device)
 
 
-def text_episode(args: argparse.Namespace, compute: Compute) -> None:
-    texts = text_mix(args, 150)
-    model, episode = full_memory(args.encoder, texts, compute)
-    memory, batches = dict(model.memory), iter([texts[165:245], texts[245:325], texts[325:405]])
-    fast = seconds(lambda: episode(next(batches)), compute, 3)
-    model.memory = memory
-    optimiser, new = torch.optim.Adam(model.parameters(), 3e-5), meta_aug.Episode(texts[165:245], None, [], 0)
-    augment = meta_aug.Augmenter(TEXT)
-    plain = seconds(lambda: plain_texts.literal_episode(model, optimiser, new, augment, 1e-3, 5), compute)
-    compare(f"Meta-Aug episode, {args.encoder.rpartition('/')[2]}", plain, fast)
-    with torch.no_grad(), tempfile.TemporaryDirectory() as folder, Run(Path(folder), {}, compute) as run:
-        plain = seconds(lambda: model.head(plain_texts.embed(model, texts)).argmax(dim=1).tolist(), compute)
-        tests, classify = {"mix": [(text, 0) for text in texts]}, meta_aug.classifier(model, TEXT)
-        fast = seconds(lambda: meta_aug.evaluate(classify, tests, run, "test"), compute)
-    compare(f"Evaluation of {len(texts)} texts", plain, fast)
+def episode_seconds(encoder: str, texts: list[str], run: TimedRun) -> float:
+    """The first 165 texts are labelled and fill the memory. The episodes after them are timed."""
+    labels = [row % 33 for row in range(165)]
+    episodes = [meta_aug.Episode(texts[:165], labels, list(range(33)), task=0)]
+    for start in range(165, len(texts), meta_aug.EPISODE_SIZE):
+        unlabelled = texts[start : start + meta_aug.EPISODE_SIZE]
+        episodes.append(meta_aug.Episode(unlabelled, None, list(range(8)), task=0))
+    meta_aug.train(text_model(encoder, run), episodes, meta_aug.Settings(), run)
+    return statistics.median(run.times[1:])
 
 
-def bert_base(args: argparse.Namespace, folder: Path) -> str:
-    """BERT-base, or with --random-bert its shape with random weights and a vocabulary of whole words."""
-    if not args.random_bert:
-        return meta_aug.BERT
-    import transformers
-
-    counts = Counter(re.findall(r"\w+|[^\w\s]", " ".join(text_mix(args, 2000)).lower()))
-    words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *(word for word, _ in counts.most_common(30_000))]
-    transformers.BertTokenizer(vocab={word: i for i, word in enumerate(words)}).save_pretrained(folder)
-    transformers.BertModel(transformers.BertConfig()).save_pretrained(folder)
-    return str(folder)
+def evaluation_seconds(encoder: str, texts: list[str], run: TimedRun) -> float:
+    model = text_model(encoder, run)
+    with torch.no_grad():
+        classify = torch.nn.Sequential(model.encoder, model.projection, model.head)
+        if isinstance(run, PlainRun):  # `evaluate` would sort the texts by length
+            return median_seconds(lambda: classify(texts).argmax(dim=1), run.compute, 1)
+        meta_aug.evaluate(classify, {"mix": [(text, 0) for text in texts]}, run)
+    return sum(run.times)
 
 
-def bert_episode(name: str, texts: list[str], device: str | None, precision: str) -> tuple[float, int | None]:
-    compute = choose_compute(device, precision)
-    _, episode = full_memory(name, texts, compute)
-    return seconds(lambda: episode(texts[165:]), compute), peak_megabytes(compute.device)
+def text_episode(settings: Settings, compute: Compute) -> None:
+    texts = text_mix(settings, 150)
+    what = f"Meta-Aug episode, {Path(settings.encoder).name}"
+    compare(what, partial(episode_seconds, settings.encoder, texts[: 165 + 2 * 80]), compute)
+    what = f"Evaluation of {len(texts)} texts"
+    compare(what, partial(evaluation_seconds, settings.encoder, texts), compute)
 
 
-def bert(args: argparse.Namespace, compute: Compute) -> None:
-    with tempfile.TemporaryDirectory() as folder, ProcessPoolExecutor(1, get_context("spawn")) as fresh:
-        call = bert_base(args, Path(folder)), text_mix(args, 49), args.device, args.precision
-        took, peak = fresh.submit(bert_episode, *call).result()
-    print(f"Meta-Aug episode, BERT-base: {took:.1f} s; peak memory {peak} MB")
+@contextmanager
+def bert_base(settings: Settings) -> Iterator[str]:
+    """Its name, or for --random-bert a folder: its shape, with a vocabulary of whole words."""
+    if not settings.random_bert:
+        yield text_sets.BERT
+        return
+    from transformers import BertConfig, BertModel, BertTokenizer
+
+    counts = Counter(re.findall(r"\w+|[^\w\s]", " ".join(text_mix(settings, 2000)).lower()))
+    words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *dict(counts.most_common(30_000))]
+    with tempfile.TemporaryDirectory() as folder:
+        with quietly():
+            BertTokenizer(vocab={word: i for i, word in enumerate(words)}).save_pretrained(folder)
+            BertModel(BertConfig()).save_pretrained(folder)
+        yield folder
 
 
-def full_runs(args: argparse.Namespace, compute: Compute) -> None:
+def bert_episode(encoder: str, settings: Settings) -> str:
+    compute = one_worker(settings)
+    seconds = episode_seconds(encoder, text_mix(settings, 49), TimedRun(compute))
+    return f"{seconds:.1f} s; peak memory {peak_megabytes(compute.device)} MB"
+
+
+def bert(settings: Settings, compute: Compute) -> None:
+    with bert_base(settings) as encoder, ProcessPoolExecutor(1, get_context("spawn")) as fresh:
+        result = fresh.submit(bert_episode, encoder, settings).result()
+    print(f"Meta-Aug episode, BERT-base: {result}")
+
+
+def full_runs(settings: Settings, compute: Compute) -> None:
     if compute.device.type != "cuda":
         print("Full runs: left out, because they take hours without a GPU")
         return
-    shared = speed_commands.shared_flags(args, compute)
-    with tempfile.TemporaryDirectory() as folder:
-        commands = {
-            "fusion_tasks.py": "--dataset omniglot",
-            "meml.py": "--dataset omniglot --memlx",
-            "meta_aug.py": f"--order 1 --labels 5 --encoder {bert_base(args, Path(folder, 'bert'))}",
-        }
-        for script, words in commands.items():
-            took, _ = speed_commands.measure(ROOT / script, *words.split(), *shared, "--out", Path(folder, script))
-            print(f"python {script} {words}: {took / 60:.1f} min")
+    with bert_base(settings) as encoder:
+        for words in (
+            ["fusion_tasks", "--dataset", "omniglot"],
+            ["meml", "--dataset", "omniglot", "--memlx"],
+            ["meta_aug", "--order", "1", "--labels", "5", "--encoder", encoder],
+        ):
+            seconds, _ = speed_commands.measure_run(words, settings, compute)
+            print(f"python -m {' '.join(words)}: {seconds / 60:.1f} min")
 
 
 PARTS = {
@@ -233,21 +260,34 @@ PARTS = {
 }
 
 
+def one_worker(settings: Settings) -> Compute:
+    """The GPU, or one thread of the CPU."""
+    compute = choose_compute(settings.device, settings.precision)
+    if compute.device.type == "cpu":
+        torch.set_num_threads(1)
+    return compute
+
+
 def main(argv: list[str]) -> None:
-    parser = flags.Parser("speed", __doc__)
-    parser.add_argument("parts", nargs="*", metavar="PART", help=f"some of {', '.join(PARTS)} (default: all)")
-    parser.add_argument("--encoder", default=meta_aug.SMALL_ENCODER, help="for the part named episode")
-    parser.add_argument("--random-bert", action="store_true", help="for a machine that cannot download BERT-base")
-    args = parser.read(argv)
-    flags.refuse(args, ["out", "seed", "accept_new_code"], "on the benchmark")
-    if unknown := set(args.parts) - set(PARTS):
-        raise UserError(f"the benchmark has no part named {unknown.pop()} (see --help)")
-    compute = choose_compute(args.device, args.precision)
+    parser = build_parser(Settings, __doc__)
+    parser.add_argument("parts", nargs="*", default=list(PARTS), metavar="PART", help="see above")
+    typed = vars(parser.parse_args(argv))
+    parts = typed.pop("parts")
+    settings = Settings(typed=frozenset(typed), **typed)
+    harness.refuse(settings, ["out", "seed", "accept_new_code"], "on the benchmark")
+    if "episode" not in parts:
+        harness.refuse(settings, ["encoder"], "without the part named episode")
+    if not {"bert", "full-runs"} & set(parts):
+        harness.refuse(settings, ["random_bert"], "without the part named bert or full-runs")
+    for name in parts:
+        if name not in PARTS:
+            raise UserError(f"the benchmark has no part named {name} (see --help)")
+    compute = one_worker(settings)
     print(", ".join(f"{key} {value}" for key, value in describe(compute).items()))
-    for name in args.parts or PARTS:
-        PARTS[name](args, compute)
+    for name in parts:
+        PARTS[name](settings, compute)
         sys.stdout.flush()
 
 
 if __name__ == "__main__":
-    run_command(main)
+    harness.run_command(main)

@@ -2,59 +2,90 @@
 
 import os
 import pickle
-import random
 import subprocess
 import sys
 import tempfile
 import time
-from argparse import Namespace
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
+import torch
 from PIL import Image
 
-import beyond
+from harness import RunSettings, UserError
 from harness.device import Compute
 from harness.fingerprint import ROOT
-from harness.messages import UserError
-from tests import tiny
+
+HEADLINE = "meml --dataset omniglot --memlx --embedding-steps 1 --test-draws 1"
+PREDICT_SIZES = (1, 10_000, 100_000)
+CPU = torch.device("cpu")
+
+# A new process starts with its parent's peak memory, so this small one stands between.
+PRINT_PEAK = """
+import resource, subprocess, sys
+status = subprocess.call(sys.argv[1:], stdout=subprocess.DEVNULL)
+print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss >> 10)
+sys.exit(status)
+"""
 
 
-def measure(*words: object) -> tuple[float, int]:
-    """The seconds and the peak megabytes of `python WORDS`."""
-    # A new process starts with its parent's peak, so a small one stands between.
-    between = "import resource as r, subprocess as s, sys; s.run(sys.argv[1:], stdout=s.DEVNULL, check=True); "
-    between += "print(r.getrusage(r.RUSAGE_CHILDREN).ru_maxrss >> 10)"
-    command, start = [sys.executable, "-c", between, sys.executable, *map(str, words)], time.perf_counter()
-    done = subprocess.run(command, capture_output=True, text=True, env=os.environ | {"PYTHONPATH": str(ROOT)})
+def clock(device: torch.device) -> float:
+    """The CPU time of this process and its finished children. On CUDA, the wall time."""
+    if device.type == "cuda":
+        torch.cuda.synchronize()
+        return time.perf_counter()
+    return time.process_time() + os.times().children_user + os.times().children_system
+
+
+def environment(device: torch.device) -> dict[str, str]:
+    threads = {"OMP_NUM_THREADS": "1", "MKL_NUM_THREADS": "1"} if device.type == "cpu" else {}
+    return os.environ | threads | {"PYTHONPATH": str(ROOT)}
+
+
+def measure(words: list, device: torch.device) -> tuple[float, int]:
+    """The seconds and the peak megabytes of `python -m WORDS`."""
+    command = [sys.executable, "-c", PRINT_PEAK, sys.executable, "-m", *words]
+    start = clock(device)
+    done = subprocess.run(command, capture_output=True, text=True, env=environment(device))
     if done.returncode:
-        raise UserError(f"python {' '.join(map(str, words))} failed: {done.stderr.partition('Traceback')[0][-200:]}")
-    return time.perf_counter() - start, int(done.stdout)
+        cause = done.stderr.strip().rpartition("\n")[2]
+        raise UserError(f"python -m {' '.join(map(str, words))} failed: {cause}")
+    return clock(device) - start, int(done.stdout)
 
 
-def shared_flags(args: Namespace, compute: Compute) -> list[str]:
-    folders = [f"--data-dir={args.data_dir}", f"--cache-dir={args.cache_dir}"]
-    return [*folders, f"--device={compute.device}", f"--precision={args.precision}"]
+def run_flags(settings: RunSettings, compute: Compute, out: str) -> list[str]:
+    folders = [f"--data-dir={settings.data_dir}", f"--cache-dir={settings.cache_dir}"]
+    arithmetic = [f"--device={compute.device}", f"--precision={settings.precision}"]
+    return [*folders, *arithmetic, f"--out={out}"]
 
 
-def headline(args: Namespace, compute: Compute) -> None:
+def measure_run(words: list[str], settings: RunSettings, compute: Compute) -> tuple[float, int]:
+    """Measure an experiment, and throw its run folder away."""
+    with tempfile.TemporaryDirectory() as out:
+        return measure([*words, *run_flags(settings, compute, out)], compute.device)
+
+
+def headline(settings: RunSettings, compute: Compute) -> None:
     """MEMLX on Omniglot, cut to a few steps of each phase. The first run fills the cache."""
-    words = "--dataset omniglot --memlx --embedding-steps 1 --test-draws 1"
-    command = [str(ROOT / "meml.py"), *words.split(), *shared_flags(args, compute)]
-    with tempfile.TemporaryDirectory() as folder:
-        _, peak = measure(*command, "--steps", 100, "--out", f"{folder}/first")
-        start, log = time.perf_counter(), b""
-        with subprocess.Popen([sys.executable, *command, "--out", f"{folder}/second"], stderr=subprocess.PIPE) as run:
-            assert run.stderr
-            while b"meta-train" not in log and (byte := run.stderr.read(1)):
-                log += byte
-            run.kill()
-    print(f"Headline command: {time.perf_counter() - start:.1f} s to its first step; peak memory {peak} MB")
+    _, peak = measure_run([*HEADLINE.split(), "--steps=100"], settings, compute)
+    with tempfile.TemporaryDirectory() as out:
+        command = [sys.executable, "-m", *HEADLINE.split(), *run_flags(settings, compute, out)]
+        start = clock(compute.device)
+        process = subprocess.Popen(command, stderr=subprocess.PIPE, env=environment(compute.device))
+        with process:
+            log = b""
+            while process.stderr and b"meta-train" not in log and process.poll() is None:
+                log += process.stderr.read(1)
+            process.kill()
+    if b"meta-train" not in log:
+        raise UserError(f"python -m {HEADLINE} ended before its first step")
+    seconds = clock(compute.device) - start
+    print(f"Headline command: {seconds:.1f} s to its first step; peak memory {peak} MB")
 
 
-def write_photos(folder: Path, count: int) -> Path:
+def write_photos(folder: Path, count: int, rng: np.random.Generator) -> Path:
     """JPEGs of 64 x 64, a thousand to a folder. All but the first hundred are links to those."""
-    rng = np.random.default_rng(0)
     paths = [folder / f"{i // 1000}" / f"{i}.jpg" for i in range(count)]
     for i, path in enumerate(paths):
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -65,47 +96,60 @@ def write_photos(folder: Path, count: int) -> Path:
     return folder
 
 
-def write_texts(path: Path, count: int) -> Path:
-    rng = random.Random(0)
-    lines = (" ".join(tiny.sentence(topic, rng) for topic in tiny.TOPICS) for _ in range(count))
-    path.write_text("\n".join(["text", *lines]))
-    return path
+def predict(settings: RunSettings, compute: Compute) -> None:
+    """On the CPU, with the tests' encoders, which are so small that any other work shows."""
+    if not (ROOT / "tests/tiny.py").exists():
+        raise UserError("the part named predict needs the tests folder: run it in a checkout")
+    import beyond
+    from tests import tiny
 
-
-def predict(args: Namespace, compute: Compute) -> None:
-    """With encoders so small that any time spent around them shows."""
+    rng = np.random.default_rng(0)
+    words = " ".join(tiny.TOPICS.values()).split()
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
-        write_photos(folder / "classes" / "a", 5), write_photos(folder / "classes" / "b", 5)
-        beyond.learn(folder / "classes", folder / "photos", encoder=tiny.build_photo_encoder(folder / "vit"))
+        encoders = {
+            "photos": tiny.build_photo_encoder(folder / "vit"),
+            "texts": tiny.build_encoder(folder / "bert"),
+        }
+        for label in "ab":
+            write_photos(folder / "classes" / label, 5, rng)
+        beyond.learn(folder / "classes", folder / "photos", encoder=encoders["photos"])
         examples = tiny.write_task(folder / "examples.csv", list(tiny.TOPICS), 3, 10)
-        beyond.learn(examples, folder / "texts", encoder=tiny.build_encoder(folder / "bert"))
-        for kind, write in (("photos", write_photos), ("texts", write_texts)):
-            for count in (1, 10_000, 100_000):
-                data = write(folder / f"{kind}-{count}", count)
-                bare, _ = measure("-m", "tests.plain_predict", folder / kind / "encoder", data)
-                ours, peak = measure("-m", "beyond", "predict", folder / kind, data, "--device", "cpu")
-                print(f"predict {count:>7,} {kind:<7} bare {bare:5.1f} s, ours {ours:5.1f} s; peak memory {peak} MB")
+        beyond.learn(examples, folder / "texts", encoder=encoders["texts"])
+        for count in PREDICT_SIZES:
+            photos = write_photos(folder / f"photos-{count}", count, rng)
+            texts = folder / f"texts-{count}.csv"
+            texts.write_text("\n".join(["text", *map(" ".join, rng.choice(words, (count, 32)))]))
+            for kind, data in {"photos": photos, "texts": texts}.items():
+                bare, _ = measure(["tests.plain_predict", encoders[kind], data], CPU)
+                ours, peak = measure(
+                    ["beyond", "predict", folder / kind, data, "--device=cpu"], CPU
+                )
+                times = f"bare {bare:5.1f} s, ours {ours:5.1f} s"
+                print(f"predict {count:>7,} {kind:<7} {times}; peak memory {peak} MB")
 
 
-def large_data(args: Namespace, compute: Compute) -> None:
-    """All four phases, cut to a few steps each, from pickles laid out as the originals and an empty cache."""
+def large_data(settings: RunSettings, compute: Compute, per_class: int = 600) -> None:
+    """A few steps of each phase on the CPU, from pickles like the originals, with no cache."""
+    rng = np.random.default_rng(0)
     with tempfile.TemporaryDirectory() as name:
-        folder, rng = Path(name), np.random.default_rng(0)
         for part, classes in {"train": 64, "validation": 16, "test": 20}.items():
-            images = rng.integers(0, 256, (600 * classes, 12, 12, 3), np.uint8).repeat(7, 1).repeat(7, 2)
-            rows = {f"{part}{k}": list(range(600 * k, 600 * (k + 1))) for k in range(classes)}
-            with (folder / f"mini-imagenet-cache-{part}.pkl").open("wb") as file:
-                pickle.dump({"image_data": images, "class_dict": rows}, file, protocol=4)
-        words = "--dataset mini_imagenet --memlx --embedding-steps 2 --steps 5 --test-draws 1 --device cpu"
-        folders = ["--data-dir", folder, "--cache-dir", folder / "cache", "--out", folder / "run"]
-        took, peak = measure(ROOT / "meml.py", *words.split(), *folders)
-    print(f"meml.py on 60,000 colour images: peak memory {peak} MB, in {took:.0f} s")
+            coarse = rng.integers(0, 256, (classes * per_class, 12, 12, 3), np.uint8)
+            rows = np.arange(len(coarse)).reshape(classes, per_class).tolist()
+            content = {
+                "image_data": coarse.repeat(7, axis=1).repeat(7, axis=2),
+                "class_dict": {f"{part}{label}": rows[label] for label in range(classes)},
+            }
+            with Path(name, f"mini-imagenet-cache-{part}.pkl").open("wb") as file:
+                pickle.dump(content, file, protocol=2)
+        words = "meml --dataset mini_imagenet --memlx --embedding-steps 2 --steps 5 --test-draws 1"
+        scratch = replace(settings, data_dir=Path(name), cache_dir=Path(name, "cache"))
+        seconds, peak = measure_run(words.split(), scratch, replace(compute, device=CPU))
+    print(f"meml.py on {100 * per_class:,} colour images: peak memory {peak} MB, {seconds:.0f} s")
 
 
-def mnist(args: Namespace, compute: Compute) -> None:
-    shared = shared_flags(args, compute)
+def mnist(settings: RunSettings, compute: Compute) -> None:
     for method in ("er", "derpp", "meml"):
-        with tempfile.TemporaryDirectory() as out:
-            took, peak = measure("-m", "experiments.class_incremental", method, "--buffer", 500, *shared, "--out", out)
-        print(f"Sequential MNIST, {method}, buffer 500: {took:.1f} s; peak memory {peak} MB")
+        words = ["experiments.class_incremental", method, "--buffer=500"]
+        seconds, peak = measure_run(words, settings, compute)
+        print(f"Sequential MNIST, {method}, buffer 500: {seconds:.1f} s; peak memory {peak} MB")
