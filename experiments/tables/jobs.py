@@ -14,7 +14,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cache, partial
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -261,7 +261,10 @@ def main(argv: list[str]) -> None:
     typed = {key: value for key, value in vars(parser.parse_intermixed_args(argv)).items() if value}
     action = ACTIONS[typed.pop("action")]
     budget = typed.get("budget", "paper")
-    defaults = {"tables": list(tables(budget)), "seeds": 1 if budget == "smoke" else 3}
+    defaults: dict[str, Any] = {
+        "tables": list(tables(budget)),
+        "seeds": 1 if budget == "smoke" else 3,
+    }
     request = Request(frozenset(typed), **(defaults | typed))
     for name in request.tables:
         if name not in tables("paper"):

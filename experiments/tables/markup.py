@@ -28,7 +28,7 @@ def link(picture: Path, page: Path) -> str:
 
 
 def markdown(sections: list[Section], page: Path) -> list[str]:
-    blocks = []
+    blocks: list[str] = []
     for section in sections:
         blocks.append(f"## {section.title}" if blocks else f"# {section.title}")
         if section.rows:
@@ -53,7 +53,7 @@ def tex(text: str) -> str:
 
 def latex(sections: list[Section], page: Path) -> list[str]:
     """A part of a document, to \\input. It needs the packages booktabs and adjustbox."""
-    blocks = []
+    blocks: list[str] = []
     for section in sections:
         level = "subsection" if blocks else "section"
         blocks.append(rf"\{level}*{{{tex(section.title)}}}")

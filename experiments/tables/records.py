@@ -94,7 +94,10 @@ def mismatch(record: Record, name: str, budget: str, seed: int) -> str | None:
         return f"it is not {method}"
     wanted = grid.options(name, budget) | {"seed": [str(seed)]}
     wrong = [key for key, values in wanted.items() if not matches(config.get(key), values)]
-    wrong += [key for key in typed if key not in wanted.keys() | FREE_FLAGS]
+    allowed = wanted.keys() | FREE_FLAGS
+    if method:  # the word that names it is typed too
+        allowed |= {"method", "ablation"}
+    wrong += [key for key in typed if key not in allowed]
     if record["format"] == 1 and "draws" in record and config.get("last_relu"):
         return "it is from before signed features"
     return f"see its {dashed(wrong[0])}" if wrong else None
