@@ -133,7 +133,9 @@ def relu_table(budget: str) -> Table:
         "mean, the second part is what attention gives. All three are on shared episodes."
     )
     borrowed = ["omniglot-untrained", meml, "omniglot-mean", "omniglot-oml"]
-    return Table("Attention or the last ReLU, on Omniglot (ours)", columns, rows, note, borrowed)
+    return Table(
+        "Our table: attention or the last ReLU, on Omniglot", columns, rows, note, borrowed
+    )
 
 
 def contrastive_table(budget: str) -> Table:
@@ -151,7 +153,7 @@ def contrastive_table(budget: str) -> Table:
         f"The rows without `--quick` have `{grid.LONG}`. The brackets are the paper's Oracle MEML, "
         "and in the other rows its MEMLX on ACAI, which is its best without labels."
     )
-    return Table("FUSION with a contrastive embedding, on Omniglot (ours)", columns, rows, note)
+    return Table("Our table: a contrastive embedding, on Omniglot", columns, rows, note)
 
 
 def cost_table() -> Table:
