@@ -1,6 +1,7 @@
-"""Meta-Aug written the plain way, from the paper: fp32, full padding, and each text encoded at each use.
+"""Algorithm 1 written a second time from the paper, with no speed-up and no deviation.
 
-The tests check the fast form against this; the benchmark times both.
+Every batch is padded in full, and each text is encoded at each use. The tests check the script
+against this, and the benchmark times both.
 """
 
 import copy
@@ -55,7 +56,8 @@ def outer_gradient(model, head, texts, labels):
     head.zero_grad()
     for start in range(0, len(texts), 16):
         logits = model.logits(embed(model, texts[start : start + 16]), head)
-        (F.cross_entropy(logits, labels[start : start + 16], reduction="sum") / len(texts)).backward()
+        loss = F.cross_entropy(logits, labels[start : start + 16], reduction="sum")
+        (loss / len(texts)).backward()
     for ours, adapted in zip(model.head.parameters(), head.parameters(), strict=True):
         ours.grad = adapted.grad
 
@@ -71,8 +73,8 @@ def literal_episode(model, optimiser, episode, augment, inner_lr, size):
                 model.prototypes[label] = features[labels == label].mean(0)
                 model.counts[label] += 1
         else:
-            distances = torch.cdist(features, model.prototypes).masked_fill(model.counts == 0, torch.inf)
-            labels = distances.argmin(1)
+            distances = torch.cdist(features, model.prototypes)
+            labels = distances.masked_fill(model.counts == 0, torch.inf).argmin(1)
     head = inner_loop(model, texts, labels, augment, inner_lr, bool(episode.labels))
     with torch.no_grad():
         for label in sorted({*model.memory, *labels.tolist()}):
@@ -82,6 +84,6 @@ def literal_episode(model, optimiser, episode, augment, inner_lr, size):
             nearest = (features - model.prototypes[label]).norm(dim=1).argsort()[:size]
             model.memory[label] = [candidates[row] for row in nearest]
             model.prototypes[label] = features[nearest].mean(0)
-    stored, labels = model.remembered()
+    stored, labels = model.read_memory()
     outer_gradient(model, head, augment(stored, "strong"), labels)
     optimiser.step()

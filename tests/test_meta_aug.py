@@ -4,38 +4,42 @@ import copy
 import dataclasses
 import json
 import random
-from argparse import Namespace
+import shutil
+from functools import partial
 from pathlib import Path
 
 import pytest
 import torch
+import torch.nn.functional as F
 
 import baselines
 import common
+import harness
 import meta_aug
-from meta_aug import Episode
+from beyond.meta_aug_run import load_meta_aug_run
+from harness import Encoder, Run, UserError
 from harness import encoder as encoder_module
-from harness.device import Compute, adam
-from harness.encoder import Encoder
+from harness.device import Compute
 from harness.files import read_tensors
-from harness.messages import UserError
+from harness.text_sets import NLTK_PACKAGES, ORDERS, nltk_has
+from meta_aug import Embedded, Episode
 from tests import plain_texts as plain
 from tests import tiny
-from tests.conftest import EXACT, command, cuda, run_with_breaks
+from tests.conftest import EXACT, ROOT, command, cuda, run_with_breaks
 
 CPU = Compute(torch.device("cpu"), bf16=False)
 TOPICS = list(tiny.TOPICS)
+SETTINGS = meta_aug.Settings(inner_lr=0.01, memory=3, max_tokens=16, no_synonyms=True)
 
 
-def settings(**changes):
-    values = {"deviations": meta_aug.DEVIATIONS, "inner_lr": 0.01, "memory": 3, "seed": 0, "max_tokens": 16}
-    values |= {"no_augmentation": False, "no_prototype_labels": False, "meta_augmentation": "strong"}
-    return Namespace(**values | {"no_synonyms": True, "workers": 0} | changes)
+def train(model, episodes, after_step=lambda step, labels: None, **changes):
+    settings = dataclasses.replace(SETTINGS, **changes)
+    meta_aug.train(model, episodes, settings, Run(CPU), after_step)
 
 
 @pytest.fixture
 def model(tiny_encoder, monkeypatch):
-    monkeypatch.setitem(encoder_module.TOKENS_A_PASS, "cpu", 50)  # so that a few texts already make several pieces
+    monkeypatch.setitem(encoder_module.TOKENS_A_PASS, "cpu", 50)  # a few texts make many pieces
     return meta_aug.Model(Encoder(tiny_encoder, 16, CPU), 5)
 
 
@@ -43,8 +47,13 @@ def two_tasks():
     rng, episodes = random.Random(0), []
     for task, classes in enumerate([[0, 1], [2, 3, 4]]):
         labels = classes * 7
-        episodes.append(Episode([tiny.sentence(TOPICS[k], rng) for k in labels], labels, classes, task))
-        episodes += [Episode([tiny.sentence(TOPICS[k], rng) for k in labels], None, classes, task) for _ in range(2)]
+        episodes.append(
+            Episode([tiny.sentence(TOPICS[k], rng) for k in labels], labels, classes, task)
+        )
+        episodes += [
+            Episode([tiny.sentence(TOPICS[k], rng) for k in labels], None, classes, task)
+            for _ in range(2)
+        ]
     return episodes
 
 
@@ -59,82 +68,123 @@ def test_grouped_encoding_equals_padded_encoding(model):
 
 def test_bf16_vectors_are_close_to_fp32(tiny_encoder):
     texts = [*two_tasks()[0].texts, "", "cat " * 99]
-    exact, rounded = (Encoder(tiny_encoder, 16, Compute(CPU.device, bf16))(texts) for bf16 in (False, True))
+    exact, rounded = (
+        Encoder(tiny_encoder, 16, Compute(CPU.device, bf16))(texts) for bf16 in (False, True)
+    )
     assert 0 < ((rounded - exact).norm(dim=1) / exact.norm(dim=1)).max() < 0.02
 
 
-def test_literal_episodes_equal_algorithm_1_written_plainly(model):
-    args, slow = settings(deviations=[]), copy.deepcopy(model)
-    augment = meta_aug.Augmenter(args)
-    optimisers = [torch.optim.SGD(each.parameters(), 0.05) for each in (model, slow)]
-    for augment.step, episode in enumerate(two_tasks()):
-        adapted, _ = meta_aug.learn_from(model, episode, augment, args)
-        meta_aug.outer_step(model, adapted, optimisers[0], augment, args)
-        plain.literal_episode(slow, optimisers[1], episode, augment, args.inner_lr, args.memory)
+def test_literal_episodes_equal_algorithm_1_written_plainly(model, monkeypatch):
+    monkeypatch.setattr(harness, "adam", torch.optim.SGD)  # Adam would magnify the rounding
+    slow = copy.deepcopy(model)
+    optimiser = torch.optim.SGD(slow.parameters(), 0.05)
+    episodes = two_tasks()
+
+    def take_the_same_step(step, labels):
+        augment = partial(meta_aug.augmenter(SETTINGS), step=step)
+        plain.literal_episode(slow, optimiser, episodes[step], augment, 0.01, 3)
         assert model.memory == slow.memory
+
+    train(model, episodes, take_the_same_step, literal=True, outer_lr=0.05)
+    assert len(slow.memory) == 5
     torch.testing.assert_close(model.prototypes, slow.prototypes, atol=1e-4, rtol=0)
     torch.testing.assert_close(weights(model), weights(slow), atol=1e-5, rtol=0)
 
 
 def test_outer_gradient_is_the_first_order_one(model):
-    args = settings()
-    adapted, _ = meta_aug.learn_from(model, two_tasks()[0], meta_aug.Augmenter(args), args)
-    texts, labels = model.remembered()
+    train(model, two_tasks()[:1])
+    texts, labels = model.read_memory()
+    features = meta_aug.embed_lists(model, [texts])
+    adapted = meta_aug.inner_loop(model, model.head, features, labels.flip(0), 0.01)
     assert not torch.equal(adapted.weight, model.head.weight)
-    loss = torch.nn.functional.cross_entropy(model.logits(plain.embed(model, texts), adapted), labels)
-    at_adapted = [*model.encoder.parameters(), *model.projection.parameters(), *adapted.parameters()]
-    expected = torch.autograd.grad(loss, at_adapted, allow_unused=True)
-    assert meta_aug.outer_gradient(model, adapted, texts, labels).item() == pytest.approx(loss.item(), rel=1e-4)
-    torch.testing.assert_close([p.grad for p in model.parameters()], list(expected), atol=1e-5, rtol=1e-3)
+    expected_loss = F.cross_entropy(model.logits(plain.embed(model, texts), adapted), labels)
+    at_adapted = [*model.encoder.parameters(), *model.projection.parameters()]
+    at_adapted += adapted.parameters()
+    expected = torch.autograd.grad(expected_loss, at_adapted, allow_unused=True)
+    optimiser = torch.optim.SGD(model.parameters(), 0)
+    loss = meta_aug.outer_step(model, adapted, texts, labels, optimiser)
+    assert loss.item() == pytest.approx(expected_loss.item(), rel=1e-4)
+    gradients = [parameter.grad for parameter in model.parameters()]
+    torch.testing.assert_close(gradients, list(expected), atol=1e-5, rtol=1e-3)
 
 
-def test_inner_loop_leaves_the_encoder_untouched_and_memory_within_budget(model):
-    args, before = settings(), weights(model)
-    for episode in two_tasks():
-        meta_aug.learn_from(model, episode, meta_aug.Augmenter(args), args)
-        assert all(1 <= len(set(texts)) == len(texts) <= args.memory for texts in model.memory.values())
+def test_inner_loop_leaves_the_encoder_untouched_and_memory_within_budget(model, monkeypatch):
+    def check_memory(step, labels):
+        assert all(1 <= len(set(texts)) == len(texts) <= 3 for texts in model.memory.values())
+
+    before = weights(model)
+    monkeypatch.setattr(meta_aug, "outer_step", lambda *_: torch.zeros(()))
+    train(model, two_tasks(), check_memory)
     for name, parameter in model.named_parameters():
         assert parameter.grad is None
         assert name.startswith("head") or torch.equal(parameter, before[name])
 
 
+@torch.no_grad()
+def class_means(model, given):
+    by_class = [[text for text, label in given if label == k] for k in range(5)]
+    return torch.stack([model.embed(texts).mean(0) for texts in by_class])
+
+
 def test_a_prototype_is_the_mean_of_all_its_texts_and_follows_the_network(model):
-    args, given = settings(), []
-    for episode in two_tasks():
-        _, labels = meta_aug.learn_from(model, episode, meta_aug.Augmenter(args), args)
-        assert set(labels.tolist()) <= set(episode.classes)
-        given += zip(episode.texts, labels.tolist(), strict=True)
+    episodes = two_tasks()
+    given = []
+
+    def note_labels(step, labels):
+        assert set(labels.tolist()) <= set(episodes[step].classes)
+        given.extend(zip(episodes[step].texts, labels.tolist(), strict=True))
+
+    train(model, episodes, note_labels, outer_lr=0)
     model.projection[-1].bias.data += 3  # the network changes
-    texts, labels = model.remembered()
-    model.prototypes += meta_aug.drift(model, model.embed(texts).detach(), labels)
-    means = torch.stack([model.embed([text for text, label in given if label == k]).mean(0) for k in range(5)])
-    torch.testing.assert_close(model.prototypes, means, atol=1e-4, rtol=0)
+    texts, labels = model.read_memory()
+    drift = meta_aug.drift(model, Embedded(texts, model.embed(texts).detach(), labels))
+    expected = class_means(model, given)
+    torch.testing.assert_close(model.prototypes + drift, expected, atol=1e-4, rtol=0)
+
+
+def test_the_default_strong_augmentation_runs_where_wordnet_is_present(files, monkeypatch):
+    if not all(map(nltk_has, NLTK_PACKAGES)):
+        pytest.skip("WordNet is not installed")
+    read = []
+    forward = Encoder.forward
+
+    def note_texts(encoder, texts):
+        read.extend(texts)
+        return forward(encoder, texts)
+
+    monkeypatch.setattr(Encoder, "forward", note_texts)
+    assert meta_aug.main(files)["metrics"]["accuracy"] > 60
+    vocabulary = " ".join([tiny.FILLERS, *tiny.TOPICS.values()]).split()
+    assert len(set(" ".join(read).split()) - set(vocabulary)) > 20  # the synonyms
 
 
 def test_a_head_from_prototypes_answers_the_nearest(model):
     model.prototypes.normal_()
-    meta_aug.set_rows(model.head, model.prototypes, list(range(5)))
+    meta_aug.set_head_rows(model.head, model.prototypes, list(range(5)))
     x = torch.randn(100, model.head.in_features)
     assert torch.equal(model.head(x).argmax(1), torch.cdist(x, model.prototypes).argmin(1))
 
 
 def test_inference_changes_nothing_and_ignores_a_texts_neighbours(model):
-    args, episodes = settings(), two_tasks()
-    augment, optimiser = meta_aug.Augmenter(args), adam(model.parameters(), 1e-3)
-    for episode in episodes:
-        meta_aug.outer_step(model, meta_aug.learn_from(model, episode, augment, args)[0], optimiser, augment, args)
-    before, texts = copy.deepcopy(model.state_dict()), episodes[0].texts + episodes[-1].texts
-    classify = meta_aug.classifier(model, args)
+    episodes = two_tasks()
+    train(model, episodes, outer_lr=1e-3)
+    before = copy.deepcopy(model.state_dict())
+    texts = episodes[0].texts + episodes[-1].texts
+    classify = meta_aug.classifier(model, SETTINGS)
     together = classify(texts)
     assert together.isfinite().all()  # every class of every task competes
-    torch.testing.assert_close(together, torch.cat([classify([text]) for text in texts]), atol=1e-4, rtol=0)
+    torch.testing.assert_close(
+        together, torch.cat([classify([text]) for text in texts]), atol=1e-4, rtol=0
+    )
     torch.testing.assert_close(model.state_dict(), before, atol=0, rtol=0)
 
 
 def test_equations_12_and_13_on_a_worked_example():
     assert common.macro_accuracy([0, 0, 0, 1, 9], [0, 0, 0, 4, 4]) == 50
     single, continual = {"a": 80.0, "b": 60.0, "c": 40.0}, {"a": 50.0, "b": 55.0, "c": 45.0}
-    assert common.average_accuracy(continual) == 50
+    log = harness.TaskLog({})
+    log.end_task("c", continual)
+    assert log.finish(Run(CPU))["metrics"] == {"accuracy": 50}
     assert common.forgetting(single, continual) == 30
 
 
@@ -143,15 +193,28 @@ def test_equations_12_and_13_on_a_worked_example():
 
 @pytest.fixture
 def small(tiny_encoder, benchmark):
-    words = f"--encoder {tiny_encoder} --max-tokens 16 --data-dir {benchmark} --train-size 100 --test-size 40"
-    return [*words.split(), *EXACT]
+    words = f"--encoder {tiny_encoder} --max-tokens 16 --data-dir {benchmark}"
+    return [*words.split(), "--train-size", "100", "--test-size", "40", *EXACT]
 
 
 @pytest.fixture
 def files(tiny_encoder):
-    tasks = tiny.write_task("jan.csv", TOPICS[:2], 2, 50), tiny.write_task("feb.csv", TOPICS[2:], 2, 40)
+    tasks = (
+        tiny.write_task("jan.csv", TOPICS[:2], 2, 50),
+        tiny.write_task("feb.csv", TOPICS[2:], 2, 40),
+    )
     test = tiny.write_task("test.csv", TOPICS, 20, 0)
-    return ["--tasks", *tasks, "--test", test, "--encoder", tiny_encoder, "--max-tokens", "16", *EXACT]
+    return [
+        "--tasks",
+        *tasks,
+        "--test",
+        test,
+        "--encoder",
+        tiny_encoder,
+        "--max-tokens",
+        "16",
+        *EXACT,
+    ]
 
 
 def stored(folder):
@@ -175,14 +238,14 @@ def test_the_benchmark_has_33_classes_and_190_labels_in_one_pass(small, capsys):
 
 
 def test_replacing_the_hidden_labels_changes_no_weight(small, monkeypatch):
-    argv, load = [*small, "--no-synonyms"], meta_aug.load_stream
+    argv, load = [*small, "--no-synonyms"], common.load_stream
     true = meta_aug.main([*argv, "--out", "true"])
 
     def falsified(args):
         stream = load(args)
         return dataclasses.replace(stream, truth=dict.fromkeys(stream.truth, 0))
 
-    monkeypatch.setattr(meta_aug, "load_stream", falsified)
+    monkeypatch.setattr(common, "load_stream", falsified)
     false = meta_aug.main([*argv, "--out", "false"])
     assert stored("true") == stored("false")
     assert true["metrics"] == false["metrics"]
@@ -195,7 +258,9 @@ def test_no_task_identity_is_used_at_test_time(files):
     Path("new.csv").write_text("".join(rows[:1] + rows[41:]))
     pooled = meta_aug.main([*files, "--no-synonyms"])["metrics"]["accuracy"]
     for tests in (["old.csv", "new.csv"], ["new.csv", "old.csv"]):
-        parts = meta_aug.main([*files, "--no-synonyms", "--test", *tests])["history"][-1]["accuracy"]
+        parts = meta_aug.main([*files, "--no-synonyms", "--test", *tests])["history"][-1][
+            "accuracy"
+        ]
         assert (2 * parts["old.csv"] + 3 * parts["new.csv"]) / 5 == pytest.approx(pooled, abs=0.01)
 
 
@@ -218,7 +283,17 @@ def test_each_ablation_flag_changes_the_computation(small):
     for number, words in enumerate(variants):
         synonyms = ["--no-synonyms"] * (words != "--no-augmentation")
         meta_aug.main(
-            [*small, "--test-size", "2", "--outer-lr", "1e-2", *synonyms, *words.split(), "--out", str(number)]
+            [
+                *small,
+                "--test-size",
+                "2",
+                "--outer-lr",
+                "1e-2",
+                *synonyms,
+                *words.split(),
+                "--out",
+                str(number),
+            ]
         )
         learnt.append(repr(stored(str(number))[:2]))
     assert len(set(learnt)) == len(variants)
@@ -226,7 +301,9 @@ def test_each_ablation_flag_changes_the_computation(small):
 
 def test_a_stopped_run_ends_as_an_unbroken_one(files, monkeypatch):
     whole = meta_aug.main([*files, "--no-synonyms", "--out", "whole"])
-    phases = run_with_breaks(monkeypatch, meta_aug.main, [*files, "--no-synonyms", "--out", "broken"], every=1)
+    phases = run_with_breaks(
+        monkeypatch, meta_aug.main, [*files, "--no-synonyms", "--out", "broken"], every=1
+    )
     assert phases == {"train", "test 1", "test 2"}
     assert stored("whole") == stored("broken")
     assert json.loads(Path("broken/result.json").read_text())["history"] == whole["history"]
@@ -242,13 +319,20 @@ def test_the_command_learns_users_files_and_workers_change_nothing(files):
 
 @cuda
 def test_cuda_scores_as_the_cpu_does(files):
-    scores = [meta_aug.main([*files, "--no-synonyms", "--device", name, "--out", name]) for name in ("cpu", "cuda")]
-    assert scores[1]["metrics"]["accuracy"] == pytest.approx(scores[0]["metrics"]["accuracy"], abs=3)
+    scores = [
+        meta_aug.main([*files, "--no-synonyms", "--device", name, "--out", name])
+        for name in ("cpu", "cuda")
+    ]
+    assert scores[1]["metrics"]["accuracy"] == pytest.approx(
+        scores[0]["metrics"]["accuracy"], abs=3
+    )
 
 
 def test_a_later_file_may_have_no_label_but_the_first_may_not(files):
     tiny.write_task("blank.csv", TOPICS[:2], 0, 10)
-    assert meta_aug.main([*files, "--no-synonyms", "--tasks", "jan.csv", "feb.csv", "blank.csv"])["metrics"]
+    assert meta_aug.main([*files, "--no-synonyms", "--tasks", "jan.csv", "feb.csv", "blank.csv"])[
+        "metrics"
+    ]
     with pytest.raises(UserError, match=r"blank\.csv has no label"):
         meta_aug.main([*files, "--no-synonyms", "--tasks", "blank.csv", "jan.csv", "--out", "run"])
     with pytest.raises(UserError, match="cannot load the encoder"):
@@ -261,8 +345,14 @@ def test_a_later_file_may_have_no_label_but_the_first_may_not(files):
     [("pscl", 5, 190), ("pscl --equal-steps", 10, 380), ("ss-mtl", 10, 190), ("fscl", 10, 500)],
 )
 def test_baselines_differ_in_their_episodes_alone(small, monkeypatch, words, steps, labelled):
-    seen, learn_from = [], meta_aug.learn_from
-    monkeypatch.setattr(meta_aug, "learn_from", lambda *args: seen.append(args[1]) or learn_from(*args))
+    seen = []
+    real_train = meta_aug.train
+
+    def note_episodes(model, episodes, *others, **saved):
+        seen.extend(episodes)
+        real_train(model, episodes, *others, **saved)
+
+    monkeypatch.setattr(meta_aug, "train", note_episodes)
     result = baselines.main([*words.split(), *small, "--no-synonyms"])
     assert len(result["history"][-1]["accuracy"]) == 5
     assert (len(seen), sum(len(episode.labels or []) for episode in seen)) == (steps, labelled)
@@ -270,31 +360,78 @@ def test_baselines_differ_in_their_episodes_alone(small, monkeypatch, words, ste
 
 
 def test_frozen_is_the_nearest_mean_of_the_labelled_texts(files, tiny_encoder):
-    stream = common.load_files([Path("jan.csv"), Path("feb.csv")], [Path("test.csv")], ["text"], "label", 0)
-    encoder, labelled = Encoder(tiny_encoder, 16, CPU), stream.tasks[0].labelled + stream.tasks[1].labelled
-    means = torch.stack([encoder([text for text, label in labelled if label == k]).mean(0) for k in range(5)])
-    right = [torch.cosine_similarity(encoder([text]), means).argmax() == k for text, k in stream.tests["test.csv"]]
+    stream = common.load_stream(harness.read_flags(harness.TextSettings, files, None))
+    encoder, labelled = (
+        Encoder(tiny_encoder, 16, CPU),
+        stream.tasks[0].labelled + stream.tasks[1].labelled,
+    )
+    means = torch.stack(
+        [encoder([text for text, label in labelled if label == k]).mean(0) for k in range(5)]
+    )
+    right = [
+        torch.cosine_similarity(encoder([text]), means).argmax() == k
+        for text, k in stream.tests["test.csv"]
+    ]
     assert baselines.main(["frozen", *files])["metrics"]["accuracy"] == pytest.approx(sum(right))
 
 
 def test_forgetting_is_measured_against_single_task_runs(small, capsys):
     argv = [*small, "--no-synonyms"]
-    single = [meta_aug.main([*argv, "--only", name, "--out", name])["metrics"]["accuracy"] for name in common.ORDERS[1]]
-    result = meta_aug.main([*argv, "--singles", *common.ORDERS[1]])
-    assert f"forgetting {sum(single) - sum(result['history'][-1]['accuracy'].values()):.1f}" in capsys.readouterr().out
+    single = [
+        meta_aug.main([*argv, "--only", name, "--out", name])["metrics"]["accuracy"]
+        for name in ORDERS[1]
+    ]
+    result = meta_aug.main([*argv, "--singles", *ORDERS[1]])
+    lost = sum(single) - sum(result["history"][-1]["accuracy"].values())
+    assert f"forgetting {lost:.1f}" in capsys.readouterr().out
     with pytest.raises(UserError, match="lacks a run of agnews"):
         meta_aug.main([*argv, "--singles", "yelp"])
 
 
 def test_the_built_in_docstrings_need_no_data(tiny_encoder):
-    argv = f"frozen --docstrings --encoder {tiny_encoder} --train-size 30 --test-size 30 --data-dir nowhere"
+    argv = f"frozen --docstrings --encoder {tiny_encoder} --data-dir nowhere"
+    argv += " --train-size 30 --test-size 30"
     assert baselines.main(argv.split())["data"]["labelled"] == [20, 15, 15]
 
 
 @pytest.mark.parametrize(
     "words",
-    ["--test a.csv", "--tasks a.csv --labels 1", "--no-augmentation --no-synonyms", "--literal --without own-classes"],
+    [
+        "--test a.csv",
+        "--tasks a.csv --labels 1",
+        "--no-augmentation --no-synonyms",
+        "--literal --without own-classes",
+        "--order 2 --only yelp",
+        "--encoding cp1252",
+        "--docstrings --singles run",
+    ],
 )
 def test_a_flag_that_would_be_ignored_is_refused(words):
     with pytest.raises(UserError, match="has no effect"):
         meta_aug.main([*words.split(), "--no-synonyms"])
+
+
+def test_files_in_another_encoding_are_read_with_the_flag():
+    Path("jan.csv").write_bytes("text,label\ncafé noir,thé\n".encode("cp1252"))
+    flags = ["--tasks", "jan.csv", "--encoding", "cp1252"]
+    stream = common.load_stream(harness.read_flags(meta_aug.Settings, flags, None))
+    assert (stream.classes, stream.tasks[0].labelled) == (["thé"], [("café noir", 0)])
+
+
+def test_a_run_of_format_1_opens_with_its_recorded_answers():
+    shutil.copytree(ROOT / "tests/fixtures/run-1-meta-aug", ".", dirs_exist_ok=True)
+    recorded = json.loads(Path("answers.json").read_text())
+    run = load_meta_aug_run(Path("run"), CPU)
+    assert run.classes == recorded["classes"]
+    assert (run.text_columns, run.label_column) == (["text"], "label")
+    probabilities = run.logits(recorded["texts"]).softmax(dim=1)
+    expected = torch.tensor(recorded["probabilities"])
+    torch.testing.assert_close(probabilities, expected, atol=1e-4, rtol=0)
+
+    argv = recorded["command"].split()
+    with pytest.raises(UserError, match="--accept-new-code"):
+        meta_aug.main(argv)
+    repeated = meta_aug.main([*argv, "--accept-new-code"])
+    assert (repeated["format"], repeated["metrics"]["accuracy"]) == (1, recorded["accuracy"])
+    with pytest.raises(UserError, match="other settings"):
+        meta_aug.main([*argv, "--accept-new-code", "--literal"])

@@ -18,11 +18,27 @@ FILLERS = "the a of and with very this that some good new old"
 def build_encoder(folder):
     import transformers
 
-    words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *" ".join([FILLERS, *TOPICS.values()]).split()]
+    words = [
+        "[PAD]",
+        "[UNK]",
+        "[CLS]",
+        "[SEP]",
+        "[MASK]",
+        *" ".join([FILLERS, *TOPICS.values()]).split(),
+    ]
     torch.manual_seed(0)
-    sizes = {"hidden_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 32}
-    transformers.BertModel(transformers.BertConfig(vocab_size=len(words), **sizes)).save_pretrained(folder)
-    transformers.BertTokenizer(vocab={word: i for i, word in enumerate(words)}).save_pretrained(folder)
+    sizes = {
+        "hidden_size": 32,
+        "num_hidden_layers": 1,
+        "num_attention_heads": 2,
+        "intermediate_size": 32,
+    }
+    transformers.BertModel(transformers.BertConfig(vocab_size=len(words), **sizes)).save_pretrained(
+        folder
+    )
+    transformers.BertTokenizer(vocab={word: i for i, word in enumerate(words)}).save_pretrained(
+        folder
+    )
     return str(folder)
 
 
@@ -36,12 +52,16 @@ def build_photo_encoder(folder):
     )
     config.initializer_range = 0.3
     transformers.Dinov2Model(config).save_pretrained(folder)
-    transformers.BitImageProcessor(size={"shortest_edge": 16}, crop_size=size).save_pretrained(folder)
+    transformers.BitImageProcessor(size={"shortest_edge": 16}, crop_size=size).save_pretrained(
+        folder
+    )
     return str(folder)
 
 
 def sentence(topic, rng):
-    words = rng.choices(TOPICS[topic].split(), k=rng.randint(3, 7)) + rng.choices(FILLERS.split(), k=rng.randint(0, 3))
+    words = rng.choices(TOPICS[topic].split(), k=rng.randint(3, 7)) + rng.choices(
+        FILLERS.split(), k=rng.randint(0, 3)
+    )
     return " ".join(rng.sample(words, len(words)))
 
 
@@ -65,6 +85,10 @@ def write_benchmark(folder, rows=200):
             with open(folder / name / f"{split}.csv", "w", newline="") as file:
                 for i in range(rows):
                     label = i % classes
-                    cells = [label + 1, sentence(topics[label % 5], rng), sentence(topics[label // 5], rng)]
+                    cells = [
+                        label + 1,
+                        sentence(topics[label % 5], rng),
+                        sentence(topics[label // 5], rng),
+                    ]
                     csv.writer(file, quoting=csv.QUOTE_ALL).writerow(cells)
     return str(folder)
