@@ -272,8 +272,8 @@ def train(
         if settings.uses("own-classes"):
             classes = own_classes(episode, classes)
         stored_texts, stored_labels = model.read_memory(classes)
-        view_texts = views_of(episode, augment, step, settings)
-        *views, stored_features = embed_lists(model, [*view_texts, stored_texts])
+        view_texts = views_of(episode, augment, step, settings)  # plain first, then augmented
+        *views, stored_features = embed_lists(model, [*view_texts, stored_texts])  # each (N, D)
         stored = Embedded(stored_texts, stored_features, stored_labels)
         if settings.uses("fresh-prototypes"):
             model.prototypes.add_(drift(model, stored))
@@ -284,7 +284,7 @@ def train(
         else:  # line 7
             labels = pseudo_labels(model, views[0], classes, settings)  # line 8
         new = Embedded(episode.texts, views[0], labels)
-        model.counts.add_(labels.bincount(minlength=len(model.counts)))
+        model.counts.add_(labels.bincount(minlength=len(model.counts)))  # unmasks new classes
         if settings.uses("running-mean"):
             add_to_running_means(model, new)
         elif episode.labels:
@@ -303,7 +303,7 @@ def train(
 
         # The outer loop
         query, query_labels = model.read_memory()  # line 16
-        query = augment(query, settings.meta_augmentation, step)
+        query = augment(query, settings.meta_augmentation, step)  # the A(x) of Eq. 9
         run.log(outer_step(model, adapted, query, query_labels, optimiser))  # line 17
         after_step(step, labels)
 
@@ -362,7 +362,7 @@ def classifier(model: Model, settings: Settings) -> Classify:
     features = model.embed(texts)
     head = copy.deepcopy(model.head)
     if settings.uses("prototype-head"):
-        prototypes = model.prototypes
+        prototypes: Tensor = model.prototypes
         if settings.uses("fresh-prototypes"):
             prototypes = prototypes + drift(model, Embedded(texts, features, labels))
         set_head_rows(head, prototypes, sorted(model.memory))
@@ -442,7 +442,7 @@ def experiment(
 
 def meta_learn(settings: Settings, stream: Stream, episodes: list[Episode], script: str) -> Record:
     """Run the experiment in its folder, and print the result."""
-    harness.prepare_synonyms(settings)
+    harness.prepare_synonyms(settings)  # downloads WordNet, once
     this_experiment = partial(experiment, settings, stream, episodes)
     return harness.run_on_texts(settings, stream.about, script, this_experiment, common.forgetting)
 
