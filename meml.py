@@ -15,6 +15,7 @@ that, after such a step, it knows this cluster and has not forgotten the others.
 """
 
 import copy
+from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
@@ -248,17 +249,19 @@ def accuracy(logits: Tensor) -> float:
     return 100 * right.double().mean().item()
 
 
-def finetune(head: nn.Sequential, episode: harness.Episode, lr: float) -> dict[int, float]:
-    """The paper's test: a copy of the head sees each image once, alone, one class after another.
-
-    Returns the accuracy on all the classes so far, after each number of them in `episode.ways`.
-    """
+def with_new_classes(head: nn.Sequential, outputs: int, rng: Generator) -> nn.Sequential:
+    """A copy of the head whose last layer is new."""
     head = copy.deepcopy(head)
-    device = episode.support.device
-    labels = torch.arange(episode.outputs, device=device)
-    head[-1] = nn.Linear(head[-1].get_parameter("weight").shape[1], len(labels), device=device)
-    reset_classes(head, labels, default_rng(episode.seed))
+    old = head[-1].get_parameter("weight")
+    head[-1] = nn.Linear(old.shape[1], outputs).to(old)
     nn.init.zeros_(head[-1].get_parameter("bias"))
+    reset_classes(head, torch.arange(outputs, device=old.device), rng)
+    return head
+
+
+def finetune(head: nn.Sequential, episode: harness.Episode, lr: float) -> float:
+    """The paper's test: a copy of the head sees each image once, alone, one class after another."""
+    head = with_new_classes(head, episode.outputs, default_rng(episode.seed))
     optimiser = harness.adam(head.parameters(), lr)
 
     @harness.graphed
@@ -269,34 +272,30 @@ def finetune(head: nn.Sequential, episode: harness.Episode, lr: float) -> dict[i
         optimiser.step()
         return loss.detach()
 
-    accuracies = {}
-    for label, examples in enumerate(episode.support):
-        for example in examples:
-            learn(example, labels[label])
-        seen = label + 1
-        if seen in episode.ways:
-            accuracies[seen] = accuracy(head(episode.query[:seen]))
-    return accuracies
+    labels = torch.arange(len(episode.support), device=episode.support.device)
+    for examples, label in zip(episode.support, labels.split(1), strict=True):
+        for example in examples.split(1):
+            learn(example, label)
+    return accuracy(head(episode.query))
 
 
-def prototype(episode: harness.Episode) -> dict[int, float]:
+def prototype(episode: harness.Episode) -> float:
     """Our second test: answer the class whose mean is nearest by cosine. It cannot forget."""
     prototypes = F.normalize(episode.support.mean(dim=1))  # (N, D)
-    similarities = episode.query @ prototypes.T  # (N, 5, N)
-    return {seen: accuracy(similarities[:seen, :, :seen]) for seen in episode.ways}
+    return accuracy(episode.query @ prototypes.T)
 
 
 def meta_test(head: nn.Sequential, episodes: harness.Episodes, run: Run) -> dict[str, list[float]]:
-    """Each episode's `finetune@N` and `prototype@N`."""
-    # Deviation: the learning rate for each N is chosen on validation classes, not on the test.
-    ways_by_lr = episodes.choose_learning_rates(partial(finetune, head))
-    scores: dict[str, list[float]] = {}
+    """The `finetune@N` and `prototype@N` of each episode, for each number N of classes."""
+    # Deviation: each N's learning rate is chosen on validation classes, not on the test images.
+    lr_for = episodes.choose_learning_rates(partial(finetune, head))
+    scores: dict[str, list[float]] = defaultdict(list)
     for number in run.resumable("test episodes", episodes.count, scores=scores):
-        for lr, ways in ways_by_lr.items():
-            for seen, score in finetune(head, episodes.sample(number, ways), lr).items():
-                scores.setdefault(f"finetune@{seen}", []).append(score)
-        for seen, score in prototype(episodes.sample(number)).items():
-            scores.setdefault(f"prototype@{seen}", []).append(score)
+        for ways in episodes.ways:
+            episode = episodes.sample(number, ways)
+            if ways in lr_for:  # it is empty with --no-finetune
+                scores[f"finetune@{ways}"].append(finetune(head, episode, lr_for[ways]))
+            scores[f"prototype@{ways}"].append(prototype(episode))
     return scores
 
 

@@ -76,7 +76,7 @@ def train_attention(
 
 
 @torch.no_grad()
-def prototype(model: meml.Model, episode: harness.Episode) -> dict[int, float]:
+def prototype(model: meml.Model, episode: harness.Episode) -> float:
     """`meml.prototype`, with each class pooled by the attention if there is one."""
     pooled = meml.meta_example(episode.support, model.attention)
     return meml.prototype(episode._replace(support=pooled))
@@ -89,9 +89,9 @@ def few_shot(model: meml.Model, episodes: harness.Episodes) -> dict[str, list[fl
     pool = episodes.pool._replace(seed=[episodes.settings.seed, 3])
     scores: dict[int, list[float]] = {1: [], 5: []}
     for number in range(40 * episodes.count):
-        task = pool.sample(number, [20])
+        task = pool.sample(number, 20)
         for shots, accuracies in scores.items():
-            accuracies.append(prototype(model, task._replace(support=task.support[:, :shots]))[20])
+            accuracies.append(prototype(model, task._replace(support=task.support[:, :shots])))
     return {
         f"{shots}-shot@20": np.reshape(accuracies, (-1, 40)).mean(axis=1).tolist()
         for shots, accuracies in scores.items()
@@ -124,8 +124,9 @@ def experiment(settings: Settings, data: Splits, run: Run) -> Record:
     episodes = harness.Episodes(model.features, data, settings, run)
     scores = meml.meta_test(model.head, episodes, run) | few_shot(model, episodes)
     if settings.meta_example:
-        pooled = [prototype(model, episodes.sample(number)) for number in range(episodes.count)]
-        scores |= {f"prototype@{ways}": [row[ways] for row in pooled] for ways in episodes.ways}
+        for ways in episodes.ways:
+            same = (episodes.sample(number, ways) for number in range(episodes.count))
+            scores[f"prototype@{ways}"] = [prototype(model, episode) for episode in same]
     return harness.finish_image_run(run, scores, model)
 
 

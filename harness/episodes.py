@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, NamedTuple
+from collections.abc import Callable
+from functools import partial
+from typing import TYPE_CHECKING, NamedTuple, TypeVar
 
 import numpy as np
 import torch
@@ -21,20 +22,22 @@ if TYPE_CHECKING:
     from common import Images, Splits
     from meml import MetaTestSettings
 
-HIGHEST_LR = 1e-2
-HALVINGS = 12  # the lowest learning rate that is tried is 2.4e-6
-VALIDATION_CLASSES = 600  # that a learning rate is tried on: 3 episodes of 200, or 12 of 50
+FIRST_RATES = [1e-2 / 4**step for step in range(7)]  # tried on the smallest episodes
+LOWEST_RATE = 1e-7
+HIGHEST_RATE = 0.1
+VALIDATION_CLASSES = 400  # that a learning rate is tried on: 2 episodes of 200, or 8 of 50
+
+Point = TypeVar("Point", int, float)
 
 
 class Episode(NamedTuple):
-    support: Tensor  # (N, 15, D). Its first n classes are an episode too
+    support: Tensor  # (N, 15, D)
     query: Tensor  # (N, 5, D)
-    ways: Sequence[int]  # the numbers of classes at which to score it
     outputs: int  # of the new last layer: one for each class that could come
     seed: list[int]  # for that layer's weights
 
 
-Finetune = Callable[[Episode, float], dict[int, float]]
+Finetune = Callable[[Episode, float], float]
 
 
 class Pool(NamedTuple):
@@ -46,13 +49,14 @@ class Pool(NamedTuple):
     outputs: int
     seed: list[int]
 
-    def sample(self, number: int, ways: Sequence[int]) -> Episode:
+    def sample(self, number: int, ways: int) -> Episode:
+        """A smaller episode is the start of the larger one that has its number."""
         rng = default_rng([*self.seed, number])
-        classes = rng.permutation(len(self.members))[: max(ways)]
+        classes = rng.permutation(len(self.members))[:ways]
         rows = [rng.choice(self.members[label], self.size, replace=False) for label in classes]
         features = self.features[to_device(np.array(rows), self.features.device)]
         support, query = features.tensor_split([3 * self.size // 4], dim=1)
-        return Episode(support, query, ways, self.outputs, [*self.seed, number, 1])
+        return Episode(support, query, self.outputs, [*self.seed, number, 1])
 
 
 class Episodes:
@@ -79,68 +83,58 @@ class Episodes:
         members = [rows + turn * len(images.pixels) for turn in range(turns) for rows in members]
         return Pool(features, members, size, outputs, seed)
 
-    def sample(self, number: int, ways: Sequence[int] = ()) -> Episode:
-        return self.pool.sample(number, ways or self.ways)
+    def sample(self, number: int, ways: int) -> Episode:
+        return self.pool.sample(number, ways)
 
-    def choose_learning_rates(self, finetune: Finetune) -> dict[float, list[int]]:
-        """Each chosen learning rate, with the numbers of classes at which it is best.
+    def choose_learning_rates(self, finetune: Finetune) -> dict[int, float]:
+        """The best learning rate for each number of classes, found on the validation classes.
 
-        It falls as the classes grow, and its peak is sharp, so it is chosen at each number. Where
-        the validation classes are too few for that, their quarter turns make up the rest.
+        Its peak is sharp, and falls about as the root of that number. Where the validation classes
+        are too few, their quarter turns make up the rest.
         """
         if self.settings.no_finetune or not self.ways:
             return {}
         too_few = len(usable_classes(self.data.validation)[0]) < max(self.ways)
         pool = self.make_pool(self.data.validation, [self.settings.seed, 2], 4 if too_few else 1)
-        chosen: list[float] = []  # as halvings of the highest
-        for place in self.run.resumable("learning rates", len(self.ways), chosen=chosen):
-            classes = min(self.ways[place], len(pool.members))
-            episodes = min(math.ceil(VALIDATION_CLASSES / classes), 30, 2 * self.count)
-            score = validation_score(finetune, pool, classes, episodes)
-            chosen.append(find_peak(score, chosen[-1] if chosen else None))
-        rates = [float(f"{HIGHEST_LR / 2**halvings:.2g}") for halvings in chosen]
+        sizes = [min(ways, len(pool.members)) for ways in self.ways]
+
+        def score(lr: float, classes: int, episodes: int) -> float:
+            scores = [finetune(pool.sample(number, classes), lr) for number in range(episodes)]
+            return float(np.mean(scores))
+
+        rates: list[float] = []
+        for place in self.run.resumable("learning rates", len(sizes), rates=rates):
+            classes = sizes[place]
+            episodes = min(math.ceil(VALIDATION_CLASSES / classes), 30, 4 * self.count)
+            if rates:
+                start = rates[-1] * math.sqrt(sizes[place - 1] / classes)
+            else:
+                start = best_of({lr: score(lr, classes, episodes // 8 + 1) for lr in FIRST_RATES})
+            rates.append(climb(partial(score, classes=classes, episodes=episodes), start))
         self.run.notes["rates"] = dict(zip(map(str, self.ways), rates, strict=True))
-        ways_by_lr: dict[float, list[int]] = {}
-        for classes, lr in zip(self.ways, rates, strict=True):
-            ways_by_lr.setdefault(lr, []).append(classes)
-        return ways_by_lr
+        return dict(zip(self.ways, rates, strict=True))
 
 
-def validation_score(
-    finetune: Finetune, pool: Pool, classes: int, episodes: int
-) -> Callable[[float], float]:
-    """The mean accuracy at a learning rate, which is given as halvings of the highest."""
-
-    def score(halvings: float) -> float:
-        lr = HIGHEST_LR / 2**halvings
-        scores = [finetune(pool.sample(i, [classes]), lr)[classes] for i in range(episodes)]
-        return float(np.mean(scores))
-
-    return score
+def best_of(scores: dict[Point, float]) -> Point:
+    """The key with the highest score, or the middle one of those that tie."""
+    ties = sorted(key for key in scores if scores[key] == max(scores.values()))
+    return ties[len(ties) // 2]
 
 
-def find_peak(score: Callable[[float], float], earlier: float | None) -> float:
-    """Where `score` is highest, to half a halving. `earlier` is the peak for fewer classes."""
-    if earlier is None:
-        scores = {float(point): score(point) for point in range(0, HALVINGS + 1, 2)}
-    else:
-        scores = {earlier + 0.5: score(earlier + 0.5)}
-    while True:
-        highest = max(scores.values())
-        ties = sorted(point for point in scores if scores[point] == highest)
-        best = ties[len(ties) // 2]
-        untried = [point for point in (best + 1, best - 1) if point not in scores]
-        if not untried or not 0 < best < HALVINGS:
-            break
-        scores[untried[0]] = score(untried[0])
-    if untried:
-        return best
-    # The top of the parabola through the best point and its two neighbours
-    drop_before = highest - scores[best - 1]
-    drop_after = highest - scores[best + 1]
-    if drop_before + drop_after == 0:
-        return best
-    return best + round((drop_before - drop_after) / (drop_before + drop_after)) / 2
+def climb(score: Callable[[float], float], start: float) -> float:
+    """The learning rate at which `score` peaks. Each step from `start` is a factor of root 2."""
+    scores = {0: score(start)}
+    best = 0
+    while best - 1 not in scores or best + 1 not in scores:
+        step = best + 1 if best - 1 in scores else best - 1
+        lr = start * 2 ** (step / 2)
+        scores[step] = score(lr) if LOWEST_RATE <= lr <= HIGHEST_RATE else -1
+        best = best_of(scores)
+    # The top of the parabola through the best step and its two neighbours
+    fall_below = scores[best] - scores[best - 1]
+    fall_above = scores[best] - scores[best + 1]
+    shift = (fall_below - fall_above) / (2 * (fall_below + fall_above) + 1e-9)
+    return float(f"{start * 2 ** ((best + shift) / 2):.2g}")
 
 
 def usable_classes(images: Images) -> tuple[list[np.ndarray], int]:

@@ -13,7 +13,6 @@ from harness.files import read_json
 from harness.messages import UserError
 
 FORMAT = 2
-FORMAT_1_IMPLIED = {"last_relu": True, "schedule": "constant"}
 
 
 def read_record(path: Path) -> dict[str, Any]:
@@ -25,8 +24,8 @@ def read_record(path: Path) -> dict[str, Any]:
         raise UserError(f"{path} is damaged: it lacks its format or its config")
     if version > FORMAT:
         raise UserError(f"{path} has format {version}, and this code reads up to {FORMAT}: upgrade")
-    if version == 1 and config.get("filters") and config.get("method") in ("meml", "oml", "frozen"):
-        config.update(FORMAT_1_IMPLIED)
+    if version == 1 and "oracle" in config and config["filters"]:  # meml.py or a baseline of it
+        config.update(last_relu=config["method"] != "anml", schedule="constant")
     return record
 
 

@@ -163,7 +163,7 @@ def curves(result: Record) -> dict[str, Curve]:
     for metric, mean in result["metrics"].items():
         kind, ways = metric.split("@")
         rows.setdefault(kind, {})[int(ways)] = mean, result["intervals"][metric]
-    rows = {kind: dict(sorted(curve.items())) for kind, curve in rows.items()}
+    rows = {kind: dict(sorted(curve.items())) for kind, curve in sorted(rows.items())}
     config = result.get("trained", result)["config"]
     dataset = result["config"]["dataset"]
     name = f"{config['dataset']}-{method_name(config).lower().replace(' ', '-')}"

@@ -107,10 +107,7 @@ class Run:
         """Write a phase's checkpoint, and return its size."""
         if not self.home:
             return 0
-        content = {
-            name: part.state_dict() if hasattr(part, "state_dict") else part
-            for name, part in state.items()
-        }
+        content = {name: storable(part) for name, part in state.items()}
         path = self.folder / "progress" / f"{phase}.pt"
         write_tensors(path, {"step": done, "seconds": self.seconds, "state": content})
         return path.stat().st_size
@@ -173,6 +170,13 @@ class Run:
             write_json(self.folder / "result.json", result)
             shutil.rmtree(self.folder / "progress", ignore_errors=True)
         return result
+
+
+def storable(part: Any) -> Any:
+    """As tensors and plain containers, which are all that a checkpoint may hold."""
+    if hasattr(part, "state_dict"):
+        return part.state_dict()
+    return dict(part) if isinstance(part, dict) else part
 
 
 def restore_part(target: Any, saved: Any) -> None:
