@@ -9,19 +9,18 @@ from typing import IO
 
 import numpy as np
 import torch
-from PIL import Image, ImageOps
+from PIL import Image, ImageOps, UnidentifiedImageError
 from torch import Tensor
 
 from harness.messages import UserError, first_line, progress
 
 MAX_PIXELS = 250_000_000  # the largest phone cameras have 200 million
-SUFFIXES = {".png", ".jpg", ".jpeg", ".jpe", ".jfif", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".avif"}
-SUFFIXES |= {".pbm", ".pgm", ".pnm", ".ppm"}
-SUFFIXES |= {".heic", ".heif"}  # Pillow cannot read these, but they are photos: refuse them, never skip them
+SUFFIXES = {".png", ".jpg", ".jpeg", ".jpe", ".jfif", ".bmp", ".gif", ".tif", ".tiff", ".webp"}
+SUFFIXES |= {".avif", ".heic", ".heif", ".pbm", ".pgm", ".pnm", ".ppm"}
 
 
 def is_hidden(name: str) -> bool:
-    """Whether a file or folder is the operating system's own (`.DS_Store`, `._photo.jpg`, thumbnails)."""
+    """Whether a file or folder is the system's own: `.DS_Store`, `._photo.jpg`, thumbnails."""
     return name.startswith(".") or name in ("__MACOSX", "@eaDir")
 
 
@@ -38,7 +37,9 @@ def stream_images(folder: Path) -> Iterator[Path]:
     """`walk_images`, after a check that there is one."""
     if not folder.is_dir():
         raise UserError(f"{folder} is not a folder")
-    if not (first := next(paths := walk_images(folder), None)):
+    paths = walk_images(folder)
+    first = next(paths, None)
+    if first is None:
         raise UserError(f"{folder} holds no images")
     return itertools.chain([first], paths)
 
@@ -48,30 +49,59 @@ def list_images(folder: Path) -> list[Path]:
 
 
 def open_image(file: Path | IO[bytes], size: int) -> Image.Image:
-    """Read an image as a viewer shows it. A large JPEG is decoded only finely enough for `size` pixels a side."""
+    """Read an image as a viewer shows it. A large JPEG is decoded just finely enough."""
     name = file if isinstance(file, Path) else file.name
-    Image.MAX_IMAGE_PIXELS = None  # our own limit, below, takes its place
+    pillows_limit = Image.MAX_IMAGE_PIXELS
+    Image.MAX_IMAGE_PIXELS = None  # ours takes its place, until this call ends
     try:
-        with warnings.catch_warnings(action="ignore"), Image.open(file) as stored:  # they are about odd metadata
-            if stored.width * stored.height > MAX_PIXELS:
-                raise UserError(f"{name} is {stored.width} x {stored.height}, past the limit of {MAX_PIXELS:,} pixels")
-            stored.draft(None, (2 * size, 2 * size))
-            ImageOps.exif_transpose(stored, in_place=True)  # which also decodes it
-    except (OSError, SyntaxError, ValueError, EOFError) as error:
+        with warnings.catch_warnings(action="ignore"), identify(file) as image:  # of odd metadata
+            if image.width * image.height > MAX_PIXELS:
+                sides = f"{image.width} x {image.height}"
+                raise UserError(f"{name} is {sides}, past the limit of {MAX_PIXELS:,} pixels")
+            image.draft(None, (2 * size, 2 * size))
+            ImageOps.exif_transpose(image, in_place=True)  # which also decodes it
+    except (OSError, SyntaxError, ValueError, EOFError, RuntimeError) as error:
         raise UserError(f"{name} cannot be read as an image: {first_line(error)}") from error
-    image: Image.Image = stored
-    if image.mode[0] in "IF":  # 16 bits or floats, which `convert` would clip to white or round to black
-        values = np.asarray(image)
-        white = 65535 if image.mode[0] == "I" else max(1, values.max())
-        image = Image.fromarray((values * (255 / white)).round().clip(0, 255).astype(np.uint8))
+    finally:
+        Image.MAX_IMAGE_PIXELS = pillows_limit
+    return to_rgb(image)
+
+
+def identify(file: Path | IO[bytes]) -> Image.Image:
+    """`Image.open`, and HEIC too. Registering that plugin would change Pillow for the caller."""
+    try:
+        return Image.open(file)
+    except UnidentifiedImageError:
+        import pillow_heif
+
+        if not pillow_heif.is_supported(file):
+            raise
+        return pillow_heif.HeifImageFile(file)
+
+
+def to_rgb(image: Image.Image) -> Image.Image:
+    if image.mode[0] in "IF":  # 16 or 32 bits, which `convert` would clip or round to black
+        image = Image.fromarray(to_bytes(np.asarray(image, np.float32)))
     if image.has_transparency_data:
-        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+        paper = Image.new("RGBA", image.size, "white")
+        image = Image.alpha_composite(paper, image.convert("RGBA"))
     return image if image.mode == "RGB" else image.convert("RGB")
+
+
+def to_bytes(values: np.ndarray) -> np.ndarray:
+    """White is the top of a usual range if the values fill much of one, and else their largest."""
+    finite = np.isfinite(values)
+    black = values.min(where=finite, initial=0)
+    largest = values.max(where=finite, initial=black)
+    white = next((top for top in (1, 255, 65535) if top / 4 < largest <= top), largest)
+    shares = (values - black) / (white - black or 1)
+    return (255 * np.nan_to_num(shares).clip(0, 1)).round().astype(np.uint8)
 
 
 def to_pixels(image: Image.Image, channels: int, size: int) -> Tensor:
     """The whole image, resized to a square: (channels, size, size) bytes."""
-    image = image.convert("L" if channels == 1 else "RGB").resize((size, size), Image.Resampling.LANCZOS)
+    image = image.convert("L" if channels == 1 else "RGB")
+    image = image.resize((size, size), Image.Resampling.LANCZOS)
     return torch.from_numpy(np.atleast_3d(np.array(image))).permute(2, 0, 1)
 
 

@@ -3,6 +3,7 @@
 from pathlib import Path
 
 import numpy as np
+import pillow_heif
 import pytest
 from PIL import Image
 
@@ -34,6 +35,14 @@ FORMS = {
     "float.tif": lambda _, path: Image.fromarray(PICTURE.astype(np.float32) / 255).save(path),
     "cmyk.jpg": lambda image, path: image.convert("CMYK").save(path, quality=95),
     "larger é.webp": lambda image, path: image.resize((600, 400), 0).save(path, lossless=True),
+    "phone.HEIC": lambda image, path: pillow_heif.from_pillow(image).save(path, quality=95),
+    "renamed.jpg": lambda image, path: pillow_heif.from_pillow(image).save(path, quality=95),
+    "int32.tif": lambda _, path: Image.fromarray(PICTURE.astype(np.int32)).save(path),
+    "twelve.tif": lambda _, path: Image.fromarray(PICTURE.astype(np.uint16) * 16).save(path),
+    "signed.tif": lambda _, path: Image.fromarray(PICTURE.astype(np.int32) * 8 - 1000).save(path),
+    "nan.tif": lambda _, path: Image.fromarray(np.where(PICTURE, PICTURE, np.float32("nan"))).save(
+        path
+    ),
     "rotated.jpg": save_rotated,
     "transparent.png": save_as_ink,
 }
@@ -68,3 +77,11 @@ def test_an_image_past_the_limit_is_refused(monkeypatch):
     Image.fromarray(PICTURE).save("big.png")
     with pytest.raises(UserError, match=r"big\.png is 60 x 40, past the limit"):
         read_images([Path("big.png")], 3, 28)
+
+
+def test_reading_changes_nothing_in_pillow():
+    FORMS["phone.HEIC"](Image.fromarray(PICTURE), "a.heic")
+    before = Image.MAX_IMAGE_PIXELS
+    read_images([Path("a.heic")], 3, 28)
+    assert before and before == Image.MAX_IMAGE_PIXELS
+    assert ".heic" not in Image.registered_extensions()
