@@ -1,7 +1,7 @@
 """What the papers compare their methods with, and the controls that need no training.
 
-Each uses the data, network, flags and scoring of the method that it is compared with, and shows
-only what differs. Add --help after a name for its flags (for frozen on images, after --dataset).
+Each uses the data, flags and scoring of the method that it is compared with, and shows only what
+differs. Add --help after a name for its flags (for frozen on images, after --dataset).
 
     python baselines.py oml  --dataset omniglot [--oracle]    # Javed and White 2019
     python baselines.py anml --dataset omniglot [--oracle]    # Beaulieu et al. 2020
@@ -49,7 +49,8 @@ def oml_loss(model: meml.Model, task: Task, inner_lr: float) -> Tensor:
 
 OML = meml.Method(build_model=partial(meml.build_model, attention=False), task_loss=oml_loss)
 
-# ANML: those steps train a whole predictor, whose features a second network, the modulator, gates.
+# ANML: OML's inner steps train a whole predictor, whose features a second network gates.
+# Deviation: this is ANML's own network, where the paper's appendix I gives all methods MEML's.
 
 
 def tower(channels: int) -> list[nn.Module]:
@@ -94,7 +95,7 @@ def build_anml(settings: meml.Settings, classes: int) -> meml.Model:
 
 
 def anml_loss(model: meml.Model, task: Task, inner_lr: float) -> Tensor:
-    assert isinstance(model.features, GatedFeatures)
+    assert isinstance(model.features, GatedFeatures)  # for the type checker
     gates = model.features.modulator(torch.cat([task.support, task.query]))
     learner = GatedPredictor(model.features.predictor, model.head)
     label = task.support_labels[:1]
@@ -109,13 +110,14 @@ ANML = meml.Method(build_model=build_anml, task_loss=anml_loss)
 
 
 def image_baseline(name: str, argv: list[str]) -> Record:
-    def presets(typed: meml.Settings) -> dict[str, Any]:
-        harness.refuse(typed, ["memlx"], f"on {name}")
-        changes = meml.presets(replace(typed, method=name)) | {"method": name}
+    def presets(given: meml.Settings) -> dict[str, Any]:
+        harness.refuse(given, ["memlx"], f"on {name}")
+        changes = meml.presets(replace(given, method=name))  # --load checks the run's method
+        changes["method"] = name
         if name == "anml":
-            harness.refuse(typed, ["last_relu"], "on anml, whose features always have one")
+            harness.refuse(given, ["last_relu"], "on anml, whose features always have one")
             if not changes["grey"]:
-                raise UserError(f"{typed.dataset}: ANML takes 28x28 grey images. Add --grey")
+                raise UserError(f"{given.dataset}: ANML takes 28x28 grey images. Add --grey")
             changes["outer_lr"] = 1e-3  # Deviation: ANML's own. Section 5.1 has 1e-4
         return changes
 
@@ -142,34 +144,26 @@ def test_frozen(settings: FrozenSettings, data: Splits, run: Run) -> Record:
         features = embedding.network
     torch.manual_seed(settings.seed)
     if settings.features == "untrained":
-        model = OML.build_model(settings, 1)
+        model = OML.build_model(settings, classes=1)  # the meta-test replaces the last layer
     else:
         size = harness.embed(features, data.train.pixels[:1], run.device).shape[1]
-        model = meml.Model(features, meml.initialise(meml.build_head(size, 1)))
-    model = run.accelerate(model)
+        model = meml.Model(features, meml.initialise(meml.build_head(size, classes=1)))
+    run.accelerate(model)
     episodes = harness.Episodes(model.features, data, settings, run)
     scores = meml.meta_test(model.head, episodes, run)
     return harness.finish_image_run(run, scores)
 
 
 def frozen_images(argv: list[str]) -> Record:
-    def presets(typed: FrozenSettings) -> dict[str, Any]:
-        unused = [
-            "memlx",
-            "oracle",
-            "steps",
-            "inner_lr",
-            "outer_lr",
-            "schedule",
-            "load",
-            "clusters",
-        ]
-        if typed.features != "untrained":
+    def presets(given: FrozenSettings) -> dict[str, Any]:
+        unused = ["memlx", "oracle", "steps", "inner_lr", "outer_lr", "schedule"]
+        unused += ["load", "clusters"]
+        if given.features != "untrained":
             unused += ["filters", "last_relu"]
-        if typed.features != "embedding":
+        if given.features != "embedding":
             unused += ["embedding", "embedding_steps", "embedding_seed"]
-        harness.refuse(typed, unused, f"on frozen with --features {typed.features}")
-        return meml.presets(typed)
+        harness.refuse(given, unused, f"on frozen with --features {given.features}")
+        return meml.presets(given)
 
     settings = harness.read_flags(FrozenSettings, argv, __doc__, presets)
     data = fusion_tasks.load_data(settings)
@@ -188,7 +182,7 @@ class PsclSettings(meta_aug.Settings):
 
 
 def pscl(argv: list[str]) -> Record:
-    """The labelled texts alone. Without --equal-steps that is five outer steps in all."""
+    """The labelled texts alone. Without --equal-steps the paper's take five outer steps."""
     settings = harness.read_flags(PsclSettings, argv, __doc__, harness.meta_aug_presets)
     harness.refuse(settings, ["no_prototype_labels"], "on pscl, which makes no pseudo-label")
     stream = common.load_stream(settings)
@@ -211,8 +205,9 @@ def ss_mtl(argv: list[str]) -> Record:
     # Deviation: episodes are shuffled, not texts, so that each keeps its own task's classes.
     episodes = [episode._replace(task=0) for episode in meta_aug.all_episodes(stream)]
     random.Random(settings.seed).shuffle(episodes)
-    episodes.sort(key=lambda episode: episode.labels is None)
-    as_one_task = replace(stream, tasks=[TextTask("all tasks", [], [])])  # to test once, at the end
+    episodes.sort(key=lambda episode: episode.labels is None)  # labelled first, still shuffled
+    # With one task and several test sets, all of them are scored once, at the end.
+    as_one_task = replace(stream, tasks=[TextTask("all tasks", [], [])])
     return meta_aug.meta_learn(settings, as_one_task, episodes, __file__)
 
 
@@ -232,7 +227,7 @@ def fscl(argv: list[str]) -> Record:
 
 def test_frozen_texts(settings: TextSettings, stream: Stream, encoder: Encoder, run: Run) -> Record:
     cache = None if settings.tasks else settings.cache_dir  # a user's texts are never stored
-    encode = harness.remembering(encoder, cache)
+    encode = harness.remembering(encoder, cache)  # the encoder, which reads each text only once
     labelled: common.Examples = []
 
     def classify(texts: Sequence[str]) -> Tensor:
@@ -242,7 +237,7 @@ def test_frozen_texts(settings: TextSettings, stream: Stream, encoder: Encoder, 
 
     log = harness.TaskLog(stream.truth)
     for number, task in enumerate(stream.tasks):
-        labelled += task.labelled
+        labelled += task.labelled  # `classify` sees these too
         meta_aug.score_task(number, classify, stream, log, run)
     return log.finish(run)
 

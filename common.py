@@ -47,11 +47,11 @@ def groups(labels: np.ndarray) -> list[np.ndarray]:
     order = np.argsort(labels, kind="stable")
     order = order[labels[order] >= 0]
     _, starts = np.unique(labels[order], return_index=True)
-    return np.split(order, starts)[1:]
+    return np.split(order, starts)[1:]  # the piece before the first start is empty
 
 
 def load_images(dataset: str, *, grey: bool, data_dir: Path, cache_dir: Path) -> Splits:
-    """A named dataset or a folder, as 28x28 grey or 84x84 colour, with its classes in three."""
+    """A named dataset or a folder, as 28x28 grey or 84x84 colour, split by class into three."""
     found = harness.read_image_set(dataset, grey, data_dir, cache_dir)
     train, validation, test = (
         Images(found.pixels[rows], found.labels[rows]) for rows in found.splits
@@ -64,7 +64,7 @@ def load_images(dataset: str, *, grey: bool, data_dir: Path, cache_dir: Path) ->
 
 def augmented_sets(images: Tensor, rng: Generator) -> Tensor:
     """Eq. 8 of the FUSION paper, with the three candidates of its appendix H: (3, N, C, H, W)."""
-    return torch.stack([flip(images, rng), jitter(images, rng), crop_and_turn(images, rng)])
+    return torch.stack([flip(images, rng), jitter(images, rng), crop_and_rotate(images, rng)])
 
 
 def flip(images: Tensor, rng: Generator) -> Tensor:
@@ -75,7 +75,7 @@ def flip(images: Tensor, rng: Generator) -> Tensor:
 
 
 def jitter(images: Tensor, rng: Generator) -> Tensor:
-    """Brightness, contrast and saturation by 0.8 to 1.2, and hue by up to 0.02 of a turn."""
+    """Each half of the time: brightness, contrast and saturation by 0.8 to 1.2, hue by 2%."""
 
     def half_of_the_time(low: float, high: float, otherwise: float) -> Tensor:
         chosen = rng.random(len(images)) < 0.5
@@ -93,7 +93,7 @@ def jitter(images: Tensor, rng: Generator) -> Tensor:
     if images.shape[1] == 1:
         return images
     images = torch.lerp(luminance(images), images, saturation).clamp(0, 1)
-    # A change of hue is a rotation of each colour about the grey axis.
+    # A change of hue is a rotation of each colour about the grey axis (Rodrigues' formula).
     along = torch.lerp(images.mean(1, keepdim=True), images, hue.cos())
     across = (images.roll(1, dims=1) - images.roll(-1, dims=1)) / math.sqrt(3)
     return (along + hue.sin() * across).clamp(0, 1)
@@ -106,8 +106,8 @@ def luminance(images: Tensor) -> Tensor:
     return 0.299 * red + 0.587 * green + 0.114 * blue
 
 
-def crop_and_turn(images: Tensor, rng: Generator) -> Tensor:
-    """A crop to 75-90% of each side, and a rotation of up to 5 degrees with a shift of up to 5%."""
+def crop_and_rotate(images: Tensor, rng: Generator) -> Tensor:
+    """Each half of the time: a crop to 75-90%; a rotation by 5 degrees and a 5% shift at most."""
     count = len(images)
     cropped = rng.random(count) < 0.5
     side = np.where(cropped, rng.choice([0.75, 0.8, 0.85, 0.9], count), 1)
@@ -142,6 +142,7 @@ def warp(images: Tensor, rng: Generator, *, gentle: bool) -> Tensor:
     stretch = np.eye(2) + rng.uniform(-0.25, 0.25, (count, 2, 2))
     shift = rng.uniform(-0.2, 0.2, (count, 2, 1))
     affine = np.concatenate([tilt.transpose(2, 0, 1) @ stretch, shift], axis=2)  # (N, 2, 3)
+    # A smooth displacement, interpolated from a random 4x4 grid
     bends = to_device(0.08 * rng.standard_normal((count, 2, 4, 4), np.float32), images.device)
     bends = F.interpolate(bends, side, mode="bilinear", align_corners=True).flatten(2)
     centres = pixel_centres(side, side, images.device)
@@ -248,7 +249,7 @@ def augment_texts(
 ) -> list[str]:
     """Each text after the `edits` of this strength, which fall differently at every step.
 
-    A text is first cut to as many `words` as the encoder can read, so that no edit is wasted.
+    A text is first cut to as many `words` as the encoder reads tokens, so that few edits are lost.
     """
     short = [" ".join(text.split(maxsplit=words)[:words]) for text in texts]
     return [augment_text(text, edits[strength], (step, seed, strength)) for text in short]
@@ -280,7 +281,7 @@ def text_editor(edit: str) -> Callable[[str], list[str]]:
     editor = word.SynonymAug(aug_src="wordnet", **options)
     # The memory's texts come again at every step, so their tags and synonyms are looked up once.
     tag = functools.lru_cache(1024)(editor.model.pos_tag)
-    editor.model.pos_tag = lambda words: tag(tuple(words))
+    editor.model.pos_tag = lambda words: tag(tuple(words))  # a list cannot be a cache's key
     editor.model.predict = functools.lru_cache(100_000)(editor.model.predict)
     return editor.augment
 

@@ -41,7 +41,7 @@ class TaskSettings(harness.RunSettings):
     embedding: Literal["acai", "deepcluster", "contrastive"] = flag("acai", "phase 1's network")
     embedding_steps: int = flag(2000, "to train it for", least=0)
     embedding_seed: int = flag(0, "not --seed, so that all seeds share one embedding", least=0)
-    clusters: int | None = flag(None, "k (default: 1100, or 256 off Omniglot)", least=2)
+    clusters: int | None = flag(None, "k (default: 1100 on Omniglot, else up to 256)", least=2)
 
 
 STEPS = {"acai": 2000, "deepcluster": 3000, "contrastive": 2000}
@@ -98,7 +98,7 @@ class ACAI(nn.Module):
         return self.encoder(self.prepare(images)).flatten(1)
 
     def losses(self, images: Tensor, share: Tensor) -> tuple[Tensor, Tensor]:
-        """The autoencoder's and the critic's. `share` (N,), up to 0.5, is each code's in a mix."""
+        """The autoencoder's and the critic's. Each code is mixed with another, at `share` (N,)."""
         x = self.prepare(images)
         code = self.encoder(x)
         rebuilt = self.decoder(code)
@@ -138,7 +138,7 @@ def train_acai(model: ACAI, pixels: Tensor, steps: int, seed: int, run: Run) -> 
 
 class DeepCluster(nn.Module):
     # Deviation: five small convolutions at 84x84. The original is AlexNet or VGG-16 at 224x224.
-    def __init__(self, images: int) -> None:
+    def __init__(self, image_count: int) -> None:
         super().__init__()
         layers: list[nn.Module] = []
         for inputs, outputs in pairwise((2, 32, 64, 128, 256, 256)):
@@ -147,7 +147,7 @@ class DeepCluster(nn.Module):
             layers += [conv, nn.BatchNorm2d(outputs), nn.ReLU()]
         layers += [nn.AdaptiveAvgPool2d(2), nn.Flatten(), nn.Linear(1024, 512)]
         self.body = nn.Sequential(*layers)
-        self.top = nn.Linear(512, images // 40 + 2)  # its own clusters, which are not the tasks'
+        self.top = nn.Linear(512, image_count // 40 + 2)  # its own clusters, of about 40 images
         sobel = torch.tensor([[1.0, 0, -1], [2, 0, -2], [1, 0, -1]])
         self.sobel = nn.Buffer(torch.stack([sobel, sobel.T])[:, None])
 
@@ -168,6 +168,7 @@ def relabel(model: DeepCluster, pixels: Tensor, rng: Generator) -> Tensor:
 def train_deepcluster(
     model: DeepCluster, pixels: Tensor, steps: int, seed: int, run: Run, relabel: Callable = relabel
 ) -> None:
+    """experiments/sela.py passes another `relabel`."""
     optimiser = torch.optim.SGD(model.parameters(), lr=0.05, momentum=0.9, weight_decay=1e-5)
     epoch = max(20, len(pixels) // 128)  # in steps
     clusters = torch.zeros(len(pixels), dtype=torch.long)
@@ -181,7 +182,8 @@ def train_deepcluster(
         drawn = rng.integers(len(members), size=128)  # equally often, or one swallows the rest
         rows = np.array([rng.choice(members[cluster]) for cluster in drawn])
         images = common.random_crop(batch_of(pixels, rows), rng)
-        logits = model.top(model.train()(images).relu())
+        model.train()  # embedding the images left it in evaluation mode
+        logits = model.top(model(images).relu())
         loss = F.cross_entropy(logits, to_device(clusters.numpy()[rows], pixels.device))
         optimiser.zero_grad()
         loss.backward()
@@ -189,9 +191,84 @@ def train_deepcluster(
         run.log(loss)
 
 
-# Phase 1, ours and not the paper's: `--embedding contrastive`. A network first learns that two
-# warps of an image belong together. Then, in rounds, it clusters its features and learns to give
-# every warp of an image that image's cluster. A turned character counts as another character.
+# Phase 2: clusters. Each function gives the cluster (N,) of each embedding (N, D). No size is
+# imposed on a cluster: the imbalance is the paper's point.
+
+
+def kmeans(embeddings: Tensor, count: int, seed: int) -> Tensor:
+    from sklearn.cluster import KMeans
+    from threadpoolctl import threadpool_limits
+
+    # More than two threads add their sums in an order that varies, and so would the clusters.
+    with threadpool_limits(min(2, torch.get_num_threads()), "openmp"):
+        found = KMeans(count, n_init=1, random_state=seed).fit_predict(embeddings.cpu().numpy())
+    return torch.from_numpy(found).long()
+
+
+def whitened_kmeans(embeddings: Tensor, count: int, seed: int) -> Tensor:
+    """DeepCluster's way: first PCA to at most 256 dimensions of equal variance."""
+    centred = (embeddings - embeddings.mean(dim=0)).double()
+    variances, axes = torch.linalg.eigh(centred.T @ centred / len(centred))  # the largest last
+    keep = min(256, max(2, len(centred) // 4))  # with more, few images would all be equidistant
+    deviations = (variances[-keep:].clamp(min=0) + 1e-12).sqrt()
+    return kmeans(F.normalize(centred @ axes[:, -keep:] / deviations).float(), count, seed)
+
+
+# Phase 2: tasks
+
+
+def batch_of(pixels: Tensor, rows: np.ndarray) -> Tensor:
+    """Images are kept as bytes, and become floats in 0..1 only here."""
+    return pixels[to_device(rows, pixels.device)] / 255
+
+
+class Task(NamedTuple):
+    support: Tensor  # Eq. 1: (K, C, H, W), all from one cluster
+    support_labels: Tensor  # (K,), that cluster's number
+    query: Tensor  # Eq. 2: (Q, C, H, W), more from that cluster and some from the others
+    query_labels: Tensor  # (Q,)
+
+
+class Tasks:
+    """The distribution p(T), with a task for each cluster."""
+
+    def __init__(self, pixels: Tensor, members: list[np.ndarray], sizes: np.ndarray) -> None:
+        self.pixels = pixels  # (N, C, H, W) bytes
+        self.members = members  # each cluster's rows of `pixels`
+        self.sizes = sizes  # how many of each cluster's images a task takes
+        # Every clustered image's row of `pixels`, and its cluster
+        self.rows = np.concatenate(members)
+        self.labels = np.repeat(np.arange(len(members)), [len(rows) for rows in members])
+
+    def sample(self, rng: Generator) -> Task:
+        """Two thirds of a cluster are the support. The rest and 10 other images are the query."""
+        cluster = rng.integers(len(self.members))
+        own_rows = rng.choice(self.members[cluster], self.sizes[cluster], replace=False)
+        outside = np.flatnonzero(self.labels != cluster)
+        others = rng.choice(outside, min(10, len(outside)), replace=False)
+        own_images = self.own_images(own_rows, rng)
+        images = torch.cat([own_images, batch_of(self.pixels, self.rows[others])])
+        numbers = np.concatenate([np.full(len(own_images), cluster), self.labels[others]])
+        labels = to_device(numbers, images.device)
+        cut = max(1, 2 * len(own_images) // 3)  # a cluster of one image is all support
+        return Task(images[:cut], labels[:cut], images[cut:], labels[cut:])
+
+    def own_images(self, rows: np.ndarray, rng: Generator) -> Tensor:
+        """However few they are. An ablation in experiments/ pads them with augmented copies."""
+        return batch_of(self.pixels, rows)
+
+
+def task_sizes(counts: np.ndarray, *, whole: bool) -> np.ndarray:
+    """A task is its `whole` cluster, or 10 to 30 images, more for a larger one (section 5.1)."""
+    if whole:
+        return np.minimum(counts, 200)  # a limit on memory, which the paper's settings never reach
+    in_proportion = np.interp(counts, [counts.min(), counts.max()], [10, 30])
+    return np.minimum(counts, in_proportion.round().astype(int))
+
+
+# Ours, not the paper's, so skip it on a first reading: `--embedding contrastive`. A network first
+# learns that two warps of an image belong together. Then, in rounds, it clusters its features, and
+# learns to give any warp of an image that image's cluster. A turned character is another character.
 
 
 def turn(images: Tensor, number: int) -> Tensor:
@@ -201,9 +278,12 @@ def turn(images: Tensor, number: int) -> Tensor:
 
 
 class Views(nn.Module):
-    """A vector of the given `length`: 128 features for each of an image's first `turns` turns."""
+    """128 features for each of an image's first `turns` turns, side by side.
 
-    ZOOMS = (1.0, 1.08, 0.96, 1.04, 1.12, 0.92, 0.88, 0.9)  # so that the views' errors differ
+    Their `length` makes no difference to clusters. It matters to beyond/images.py.
+    """
+
+    ZOOMS = (1.0, 1.08, 0.96, 1.04, 1.12, 0.92, 0.88, 0.9)  # so that the views differ more
 
     def __init__(self, channels: int, turns: int, length: float = 2) -> None:
         super().__init__()
@@ -247,10 +327,11 @@ def train_contrastive(
     warp: Callable = common.warp,
 ) -> None:
     """The last four arguments are for beyond/images.py, which measures what each part is worth."""
-    round_steps = round_steps or math.ceil(min(steps / 2, max(20, 4 * len(pixels) / 256)))
+    four_epochs = max(20, 4 * len(pixels) / 256)  # in steps
+    round_steps = round_steps or math.ceil(min(four_epochs, steps / 2))  # two rounds at least
     count = count or max(2, min(1100, len(pixels) // 20))  # its own clusters, not the tasks'
     clusters = torch.zeros(len(pixels), dtype=torch.long)
-    centres = nn.Embedding(count * views.turns, 128, device=pixels.device)  # of each turn of each
+    centres = nn.Embedding(count * views.turns, 128, device=pixels.device)  # cluster * turns + turn
     parameters = [*views.parameters(), centres.weight]
     optimiser = torch.optim.AdamW(parameters, weight_decay=0.05, fused=True)
     state = {"views": views, "centres": centres, "optimiser": optimiser, "clusters": clusters}
@@ -260,9 +341,11 @@ def train_contrastive(
         if step % round_steps == 0 and not first_round:
             features = harness.embed(views, pixels)
             clusters[:] = (cluster or ward)(features, count, seed)
-            centres.weight.data[:] = F.normalize(sums(features, clusters, count).view(-1, 128))
+            by_turn = sums(features, clusters, count).view(count * views.turns, 128)
+            centres.weight.data[:] = F.normalize(by_turn)
             optimiser.state.pop(centres.weight, None)  # the moments were for the old clusters
-        rows = rng.choice(len(pixels), min(len(pixels), 128 if first_round else 256), replace=False)
+        batch_size = 128 if first_round else 256  # the first round warps each image twice
+        rows = rng.choice(len(pixels), min(batch_size, len(pixels)), replace=False)
         parts = batch_of(pixels, rows).tensor_split(views.turns)  # each gets a turn of its own
         images = torch.cat([turn(part, number) for number, part in enumerate(parts)])
         gentle = step > steps / 2  # strong warps find the clusters, but blur similar characters
@@ -274,8 +357,8 @@ def train_contrastive(
             features = views.network(warp(images, rng, gentle=gentle))
             turns = np.repeat(np.arange(views.turns), [len(part) for part in parts])
             labels = to_device(clusters.numpy()[rows] * views.turns + turns, pixels.device)
-            logits = 16 * F.normalize(features) @ F.normalize(centres.weight).T
-            loss = F.cross_entropy(logits, labels)
+            cosines = F.normalize(features) @ F.normalize(centres.weight).T
+            loss = F.cross_entropy(16 * cosines, labels)  # at a temperature of 1/16
         harness.anneal(optimiser, 3e-3, step / steps)
         optimiser.zero_grad()
         loss.backward()
@@ -283,43 +366,20 @@ def train_contrastive(
         run.log(loss)
 
 
-# Phase 2: clusters. Each function gives the cluster (N,) of each embedding (N, D). None imposes a
-# size on a cluster: the imbalance is the paper's point.
-
-
-def kmeans(embeddings: Tensor, count: int, seed: int) -> Tensor:
-    from sklearn.cluster import KMeans
-    from threadpoolctl import threadpool_limits
-
-    # More than two threads add their sums in an order that varies, and so would the clusters.
-    with threadpool_limits(min(2, torch.get_num_threads()), "openmp"):
-        found = KMeans(count, n_init=1, random_state=seed).fit_predict(embeddings.cpu().numpy())
-    return torch.from_numpy(found).long()
-
-
-def whitened_kmeans(embeddings: Tensor, count: int, seed: int) -> Tensor:
-    """DeepCluster's way: first PCA to at most 256 dimensions of equal variance."""
-    centred = (embeddings - embeddings.mean(dim=0)).double()
-    variances, axes = torch.linalg.eigh(centred.T @ centred / len(centred))  # the largest last
-    keep = min(256, max(2, len(centred) // 4))  # with more, few images would all be equidistant
-    deviations = (variances[-keep:].clamp(min=0) + 1e-12).sqrt()
-    return kmeans(F.normalize(centred @ axes[:, -keep:] / deviations).float(), count, seed)
-
-
 def main_directions(embeddings: Tensor) -> Tensor:
-    """The 128 directions in which the embeddings are longest, at unit length."""
+    """The embeddings, projected on their 128 main directions and normalised."""
     _, axes = torch.linalg.eigh(embeddings.T @ embeddings)
     return F.normalize(embeddings @ axes[:, -128:])
 
 
 def ward(embeddings: Tensor, count: int, seed: int) -> Tensor:
-    """Ours: merge neighbours, the cheapest merge first. Small clusters are purer than k-means's."""
+    """Merge neighbours, the cheapest merge first. Small clusters are purer than k-means's."""
     from scipy.sparse import eye
     from sklearn.cluster import AgglomerativeClustering
     from sklearn.neighbors import kneighbors_graph
 
     points = main_directions(embeddings).cpu()
-    order = default_rng(seed).permutation(len(points))  # the files' order gives their classes away
+    order = default_rng(seed).permutation(len(points))  # or the chain below would link classmates
     shuffled = points[order].numpy()
     neighbours = kneighbors_graph(shuffled, min(10, len(points) - 1))
     neighbours += eye(len(points), k=1)  # a chain through all, so that the graph is in one piece
@@ -335,57 +395,6 @@ def sums(embeddings: Tensor, clusters: Tensor, count: int) -> Tensor:
     """The sum (count, D) of each cluster's embeddings."""
     zeros = embeddings.new_zeros(count, embeddings.shape[1])
     return zeros.index_add(0, clusters.to(embeddings.device), embeddings)
-
-
-# Phase 2: tasks
-
-
-def batch_of(pixels: Tensor, rows: np.ndarray) -> Tensor:
-    """Images are kept as bytes, and become floats in 0..1 only here."""
-    return pixels[to_device(rows, pixels.device)] / 255
-
-
-class Task(NamedTuple):
-    support: Tensor  # Eq. 1: (K, C, H, W), all from one cluster
-    support_labels: Tensor  # (K,), that cluster's number
-    query: Tensor  # Eq. 2: (Q, C, H, W), more from that cluster and some from the others
-    query_labels: Tensor  # (Q,)
-
-
-class Tasks:
-    """The distribution p(T), with a task for each cluster."""
-
-    def __init__(self, pixels: Tensor, members: list[np.ndarray], sizes: np.ndarray) -> None:
-        self.pixels = pixels  # (N, C, H, W) bytes
-        self.members = members  # each cluster's rows of `pixels`
-        self.sizes = sizes  # how many of each cluster's images a task takes
-        self.rows = np.concatenate(members)
-        self.labels = np.repeat(np.arange(len(members)), [len(rows) for rows in members])
-
-    def sample(self, rng: Generator) -> Task:
-        """Two thirds of a cluster are the support. The rest and 10 other images are the query."""
-        cluster = rng.integers(len(self.members))
-        own_rows = rng.choice(self.members[cluster], self.sizes[cluster], replace=False)
-        outside = np.flatnonzero(self.labels != cluster)
-        others = rng.choice(outside, min(10, len(outside)), replace=False)
-        own_images = self.own_images(own_rows, rng)
-        images = torch.cat([own_images, batch_of(self.pixels, self.rows[others])])
-        numbers = np.concatenate([np.full(len(own_images), cluster), self.labels[others]])
-        labels = to_device(numbers, images.device)
-        cut = max(1, 2 * len(own_images) // 3)  # a cluster of one image is all support
-        return Task(images[:cut], labels[:cut], images[cut:], labels[cut:])
-
-    def own_images(self, rows: np.ndarray, rng: Generator) -> Tensor:
-        """However few they are. An ablation in experiments/ pads them with augmented copies."""
-        return batch_of(self.pixels, rows)
-
-
-def task_sizes(counts: np.ndarray, *, whole: bool) -> np.ndarray:
-    """A task is its `whole` cluster, or 10 to 30 images, more for a larger one (section 5.1)."""
-    if whole:
-        return np.minimum(counts, 200)  # a limit on memory, which the paper's settings never reach
-    in_proportion = np.interp(counts, [counts.min(), counts.max()], [10, 30])
-    return np.minimum(counts, in_proportion.round().astype(int))
 
 
 # Both phases
@@ -406,7 +415,7 @@ def build_embedding(settings: TaskSettings, pixels: Tensor) -> harness.Embedding
 def cluster_count(settings: TaskSettings, images: int) -> int:
     """The paper's k on the full datasets. A reduced copy or a small folder gets fewer clusters."""
     most = 1100 if settings.dataset == "omniglot" else 256
-    images_each = 80 if settings.dataset == "mini_imagenet" else 20
+    images_each = 80 if settings.dataset == "mini_imagenet" else 20  # at least, on average
     count = settings.clusters or max(2, min(most, images // images_each))
     if images < count:
         raise UserError(f"{settings.dataset} has {images} images, fewer than the {count} clusters")
@@ -419,7 +428,8 @@ def find_clusters(
     """The cluster of each training image. Its label is read only to report the clusters' purity."""
     embedding = build(settings, train.pixels)
     count = cluster_count(settings, len(train.pixels))
-    clusters = embedding.train_and_cluster(train.pixels, count, settings, run)  # both are cached
+    # This calls the embedding's two functions, unless the cache already has their results.
+    clusters = embedding.train_and_cluster(train.pixels, count, settings, run)
     harness.report_clusters(clusters, common.cluster_quality(clusters, train.labels), run)
     return clusters
 
@@ -438,28 +448,29 @@ def make_tasks(
             raise UserError(f"{settings.dataset}: --oracle needs two class folders to train on")
         sizes = np.minimum([len(rows) for rows in members], 15)
     else:
-        clusters = find_clusters(train, settings, run, build)
-        members = groups(clusters)
-        sizes = task_sizes(np.bincount(clusters), whole=train.pixels.shape[1] == 1)
+        members = groups(find_clusters(train, settings, run, build))
+        counts = np.array([len(rows) for rows in members])
+        sizes = task_sizes(counts, whole=settings.grey)  # as the paper does on Omniglot
     return Tasks(train.pixels.to(run.device), members, sizes)
 
 
 # The command
 
 
-def presets(typed: TaskSettings, *, clustered: bool = True) -> dict[str, Any]:
-    """The defaults that the dataset and --quick change. A typed flag still has the last word."""
+def presets(given: TaskSettings, *, clustered: bool = True) -> dict[str, Any]:
+    """The defaults that the dataset and --quick change. The user's flags still come last."""
     if not clustered:
         unused = ["embedding", "embedding_steps", "embedding_seed", "clusters"]
-        harness.refuse(typed, unused, "in a run that makes no clusters")
-    always_grey = typed.dataset in ("omniglot", "glyphs")
+        harness.refuse(given, unused, "in a run that makes no clusters")
+    always_grey = given.dataset in ("omniglot", "glyphs")
     if always_grey:
-        harness.refuse(typed, ["grey"], f"on {typed.dataset}")
-    grey = always_grey or typed.grey
-    glyphs = typed.dataset == "glyphs"  # the demo's, too short for ACAI to beat the raw pixels
+        harness.refuse(given, ["grey"], f"on {given.dataset}")
+    grey = always_grey or given.grey
+    glyphs = given.dataset == "glyphs"  # the demo's, too short for ACAI to beat the raw pixels
     usual = "acai" if grey and not glyphs else "deepcluster"
-    embedding = typed.embedding if "embedding" in typed.typed else usual
-    steps = QUICK_STEPS if typed.quick or glyphs else STEPS
+    # `typed` has the names of the flags that were on the command line.
+    embedding = given.embedding if "embedding" in given.typed else usual
+    steps = QUICK_STEPS if given.quick or glyphs else STEPS
     return {"grey": grey, "embedding": embedding, "embedding_steps": steps[embedding]}
 
 

@@ -2,7 +2,7 @@
 
 Bertugli, Vincenzi, Calderara and Passerini, "Generalising via Meta-Examples for Continual
 Learning in the Wild". These are phases 3 and 4 of FUSION; fusion_tasks.py has the first two.
-Equation and line numbers are the paper's.
+Equation numbers are the paper's, and line numbers are those of its Algorithm 1.
 
 A task is one cluster of images. The head learns it in a single gradient step, from the
 attention-weighted mean of its features: the meta-example. The whole network is then trained so
@@ -35,7 +35,7 @@ from common import Splits, augmented_sets
 from fusion_tasks import Task, Tasks, TaskSettings
 from harness import Record, Run, flag
 
-# Settings
+# Settings. `flag(default, help)` also makes a command-line flag; `least` is its lowest value.
 
 
 @dataclass(frozen=True)
@@ -53,7 +53,7 @@ class MetaTestSettings(TaskSettings):
 class Settings(MetaTestSettings):
     """Meta-training. The defaults are the paper's for Omniglot."""
 
-    method: str = "meml"
+    method: str = "meml"  # its name in a run's record
     memlx: bool = flag(False, "train on the hardest of three augmentations (Eq. 8-9)")
     oracle: bool = flag(False, "train on the true classes in place of clusters")
     steps: int = flag(60_000, "tasks to train on")
@@ -61,18 +61,20 @@ class Settings(MetaTestSettings):
     last_relu: bool = flag(False, "end the features with a ReLU, as Table 12 does")
     inner_lr: float = flag(0.1, "alpha of Eq. 6")
     outer_lr: float = flag(1e-4, "beta of Eq. 7")
-    schedule: Literal["constant", "anneal"] = flag("constant", "anneal: beta ends at 0")
+    schedule: Literal["constant", "anneal"] = flag("constant", "anneal: beta falls to 0")
 
 
 COLOUR = {"steps": 200_000, "filters": 64, "inner_lr": 0.01}  # the paper's, for Mini-ImageNet
+# Our reduced budgets. The glyphs are the demo's small built-in dataset.
 QUICK = {"steps": 6000, "filters": 64, "outer_lr": 1e-3, "schedule": "anneal", "test_draws": 5}
-QUICK_COLOUR = {"steps": 1500, "outer_lr": 3e-4}
+QUICK_COLOUR = COLOUR | {"steps": 1500, "outer_lr": 3e-4}
 GLYPHS = {"steps": 1500, "filters": 64, "outer_lr": 1e-3, "schedule": "anneal"}
 
 
 # The model (Table 12)
 
 Weights = dict[str, Tensor]  # a module's parameters, by name
+Inputs = Tensor | tuple[Tensor, ...]  # a module's arguments. Only ANML's module takes two
 
 
 class Model(nn.Module):
@@ -106,6 +108,7 @@ def build_features(channels: int, filters: int, last_relu: bool = False) -> nn.S
 
 
 def build_head(size: int, classes: int) -> nn.Sequential:
+    """Table 12 has no activation between the two layers."""
     return nn.Sequential(nn.Linear(size, 1024), nn.Linear(1024, classes))
 
 
@@ -116,6 +119,7 @@ def build_model(settings: Settings, classes: int, *, attention: bool = True) -> 
     head = initialise(build_head(size, classes))
     if not attention:
         return Model(features, head)
+    # Table 12's last ReLU, which the head no longer sees, stays in front of the attention.
     scorer = nn.Sequential(nn.ReLU(), nn.Linear(size, size), nn.Tanh(), nn.Linear(size, 1))
     return Model(features, head, initialise(scorer))
 
@@ -139,12 +143,12 @@ def meta_example(features: Tensor, attention: nn.Module | None) -> Tensor:
     return coefficients.mT @ features  # Eq. 5
 
 
-def inner_step(module: nn.Module, weights: Weights, x: Any, y: Tensor, lr: float) -> Weights:
+def inner_step(module: nn.Module, weights: Weights, x: Inputs, y: Tensor, lr: float) -> Weights:
     """Eq. 6: new weights for `module`, after one SGD step from `weights` on (x, y)."""
     loss = F.cross_entropy(functional_call(module, weights, x), y)
     # create_graph lets the outer loss differentiate the step. Attention has no other gradient.
-    changes = torch.autograd.grad(-lr * loss, list(weights.values()), create_graph=True)
-    return {name: weights[name] + change for name, change in zip(weights, changes, strict=True)}
+    grads = torch.autograd.grad(loss, list(weights.values()), create_graph=True)
+    return {name: weights[name] - lr * grad for name, grad in zip(weights, grads, strict=True)}
 
 
 def task_features(model: Model, task: Task) -> tuple[Tensor, ...]:
@@ -172,16 +176,17 @@ def hardest(classify: Callable[[Tensor], Tensor], candidates: Tensor, labels: Te
     logits = classify(candidates.flatten(0, 1))  # (M * N, classes)
     losses = F.cross_entropy(logits, labels.repeat(copies), reduction="none").view(copies, -1)
     worst = losses.mean(dim=1).argmax()
-    return candidates.index_select(0, worst)[0]
+    return candidates.index_select(0, worst)[0]  # candidates[worst], without waiting for a GPU
 
 
 @torch.no_grad()
 def reset_classes(head: nn.Sequential, classes: Tensor, rng: Generator) -> None:
-    """Forget these classes: their rows of the last layer start again from Kaiming-normal noise."""
+    """Give these classes new, Kaiming-normal rows in the last layer. Their biases stay."""
     weight = head[-1].get_parameter("weight")  # (classes, inputs)
     inputs = weight.shape[1]
     noise = rng.standard_normal((len(classes), inputs), np.float32)
-    weight[classes] = harness.to_device(noise, weight.device).to(weight) * (2 / inputs) ** 0.5
+    rows = harness.to_device(noise * (2 / inputs) ** 0.5, weight.device)
+    weight[classes] = rows.to(weight.dtype)
 
 
 # Phase 3: meta-training (Algorithm 1)
@@ -196,9 +201,9 @@ def meta_train(
     augment: Callable[[Tensor, Generator], Tensor] = augmented_sets,
 ) -> None:
     run = run or Run()  # a progress bar, and no folder
-    optimiser = harness.adam(model.train().parameters(), settings.outer_lr)
+    optimiser = harness.adam(model.train().parameters(), settings.outer_lr)  # torch's, fused
 
-    @harness.graphed  # only a speed-up, on a GPU
+    @harness.graphed  # only for speed: a GPU records this function once, and then replays it
     def outer_step(task: Task) -> Tensor:
         loss = task_loss(model, task, settings.inner_lr)  # lines 15 to 19
         optimiser.zero_grad()
@@ -207,39 +212,24 @@ def meta_train(
         optimiser.step()  # line 20, Eq. 7
         return loss.detach()
 
+    # This is range(steps). It also saves the named objects, and restores them in a resumed run.
     for step in run.resumable("meta-train", settings.steps, model=model, optimiser=optimiser):
-        rng = default_rng([settings.seed, step])
+        rng = default_rng([settings.seed, step])  # so that a resumed run gets the same tasks
         task = tasks.sample(rng)  # line 5, Eq. 1-2
         reset_classes(model.head, task.support_labels[:1], rng)  # line 6
         if settings.memlx:  # lines 9 to 14, Eq. 8-9
             support = hardest(model, augment(task.support, rng), task.support_labels)
             query = hardest(model, augment(task.query, rng), task.query_labels)
             task = task._replace(support=support, query=query)
-        if settings.schedule == "anneal":  # Deviation: this lets a short run take a higher rate
+        if settings.schedule == "anneal":
+            # Deviation: beta falls evenly to 0 over the second half, which lets a short run settle.
             harness.anneal(optimiser, settings.outer_lr, step / settings.steps)
         run.log(outer_step(task))
 
 
-def rehearsal_loss(
-    model: Model, images: Tensor, labels: Tensor, sizes: list[int], inner_lr: float
-) -> Tensor:
-    """MEML with labels and a buffer (section 5.2), for experiments/class_incremental.py.
-
-    `images` are a batch, class after class in groups of `sizes`, and then some from the buffer.
-    """
-    features = model.features(images)
-    weights: Weights = dict(model.head.named_parameters())
-    start = 0
-    for size in sizes:
-        # Deviation: Eq. 6 would pool the later classes with an attention that has been stepped.
-        example = meta_example(features[start : start + size], model.attention)
-        weights = inner_step(model.head, weights, example, labels[start : start + 1], inner_lr)
-        start += size
-    return F.cross_entropy(functional_call(model.head, weights, features), labels)
-
-
 # Phase 4: meta-test. The features are frozen. An episode is N classes that training never saw,
 # with labels 0 to N - 1: a support (N, 15, D) to learn from and a query (N, 5, D) to be tested on.
+# The paper leaves the details open. We follow its authors' code, and that follows OML's.
 
 
 def accuracy(logits: Tensor) -> float:
@@ -261,6 +251,7 @@ def with_new_classes(head: nn.Sequential, outputs: int, rng: Generator) -> nn.Se
 
 def finetune(head: nn.Sequential, episode: harness.Episode, lr: float) -> float:
     """The paper's test: a copy of the head sees each image once, alone, one class after another."""
+    # It has an output for every test class (423 on Omniglot): it is not told which N will come.
     head = with_new_classes(head, episode.outputs, default_rng(episode.seed))
     optimiser = harness.adam(head.parameters(), lr)
 
@@ -282,21 +273,42 @@ def finetune(head: nn.Sequential, episode: harness.Episode, lr: float) -> float:
 def prototype(episode: harness.Episode) -> float:
     """Our second test: answer the class whose mean is nearest by cosine. It cannot forget."""
     prototypes = F.normalize(episode.support.mean(dim=1))  # (N, D)
-    return accuracy(episode.query @ prototypes.T)
+    return accuracy(episode.query @ prototypes.T)  # a query's own length cannot change its answer
 
 
 def meta_test(head: nn.Sequential, episodes: harness.Episodes, run: Run) -> dict[str, list[float]]:
     """The `finetune@N` and `prototype@N` of each episode, for each number N of classes."""
-    # Deviation: each N's learning rate is chosen on validation classes, not on the test images.
-    lr_for = episodes.choose_learning_rates(partial(finetune, head))
+    # Deviation: `finetune` is tried at several rates on validation classes, not on the test images.
+    best_lr = episodes.choose_learning_rates(partial(finetune, head))  # by N; {} if --no-finetune
     scores: dict[str, list[float]] = defaultdict(list)
     for number in run.resumable("test episodes", episodes.count, scores=scores):
         for ways in episodes.ways:
             episode = episodes.sample(number, ways)
-            if ways in lr_for:  # it is empty with --no-finetune
-                scores[f"finetune@{ways}"].append(finetune(head, episode, lr_for[ways]))
+            if ways in best_lr:
+                scores[f"finetune@{ways}"].append(finetune(head, episode, best_lr[ways]))
             scores[f"prototype@{ways}"].append(prototype(episode))
     return scores
+
+
+# MEML with labels and a buffer (section 5.2), for experiments/class_incremental.py
+
+
+def rehearsal_loss(
+    model: Model, images: Tensor, labels: Tensor, sizes: list[int], inner_lr: float
+) -> Tensor:
+    """An inner step on the meta-example of each class in a batch, then the loss on all `images`.
+
+    They are the batch, class after class in groups of `sizes`, and then some from the buffer.
+    """
+    features = model.features(images)
+    weights: Weights = dict(model.head.named_parameters())
+    start = 0
+    for size in sizes:
+        # Deviation: Eq. 6 would pool the later classes with an attention that has been stepped.
+        example = meta_example(features[start : start + size], model.attention)
+        weights = inner_step(model.head, weights, example, labels[start : start + 1], inner_lr)
+        start += size
+    return F.cross_entropy(functional_call(model.head, weights, features), labels)
 
 
 # The experiment
@@ -305,7 +317,7 @@ def meta_test(head: nn.Sequential, episodes: harness.Episodes, run: Run) -> dict
 class Method(NamedTuple):
     """MEML's parts. A baseline or an ablation replaces some of them."""
 
-    build_model: Callable[[Any, int], Model] = build_model
+    build_model: Callable[..., Model] = build_model
     make_tasks: Callable[..., Tasks] = fusion_tasks.make_tasks
     task_loss: Callable[[Model, Task, float], Tensor] = meml_loss
     augment: Callable[[Tensor, Generator], Tensor] = augmented_sets
@@ -315,31 +327,33 @@ def experiment(settings: Settings, method: Method, data: Splits, run: Run) -> Re
     """All four phases."""
     tasks = method.make_tasks(data.train, settings, run, oracle=settings.oracle)
     torch.manual_seed(settings.seed)
-    model = run.accelerate(method.build_model(settings, len(tasks.members)))
+    model = method.build_model(settings, classes=len(tasks.members))
+    run.accelerate(model)  # moves it to the device, and picks faster kernels for its convolutions
     meta_train(model, tasks, settings, run, method.task_loss, method.augment)
     harness.draw_attention(model, tasks, run)  # Figures 9 and 10
-    episodes = harness.Episodes(model.features, data, settings, run)
+    episodes = harness.Episodes(model.features, data, settings, run)  # embeds the unseen images
     scores = meta_test(model.head, episodes, run)
-    return harness.finish_image_run(run, scores, model)
+    return harness.finish_image_run(run, scores, model)  # writes the result and the weights
 
 
 def test_saved_model(settings: Settings, method: Method, data: Splits, run: Run) -> Record:
     """Phase 4 alone, for --load."""
-    model = run.accelerate(harness.load_model(settings, method.build_model, run))
+    model = harness.load_model(settings, method.build_model, run)
+    run.accelerate(model)
     episodes = harness.Episodes(model.features, data, settings, run)
     return harness.finish_image_run(run, meta_test(model.head, episodes, run))
 
 
-def presets(typed: Settings) -> dict[str, Any]:
-    """The defaults that the dataset and --quick change. A typed flag still has the last word."""
-    if typed.load:
-        return harness.presets_for_loading(typed)
-    changes = fusion_tasks.presets(typed, clustered=not typed.oracle)
+def presets(given: Settings) -> dict[str, Any]:
+    """The defaults that the dataset and --quick change. The user's flags still come last."""
+    if given.load:
+        return harness.presets_for_loading(given)  # the saved run's dataset and image size
+    changes = fusion_tasks.presets(given, clustered=not given.oracle)
+    if given.quick:
+        changes |= QUICK
     if not changes["grey"]:
-        changes |= COLOUR
-    if typed.quick:
-        changes |= QUICK if changes["grey"] else QUICK | QUICK_COLOUR
-    if typed.dataset == "glyphs":
+        changes |= QUICK_COLOUR if given.quick else COLOUR
+    if given.dataset == "glyphs":
         changes |= GLYPHS
     return changes
 
@@ -347,12 +361,13 @@ def presets(typed: Settings) -> dict[str, Any]:
 def run_method(settings: Settings, method: Method, script: str) -> Record:
     """Do the work in a run folder, which records the code of `script`, and print the scores."""
     data = fusion_tasks.load_data(settings)
-    work = partial(test_saved_model if settings.load else experiment, settings, method, data)
-    return harness.run_on_images(settings, data, script, work)
+    work = test_saved_model if settings.load else experiment
+    return harness.run_on_images(settings, data, script, partial(work, settings, method, data))
 
 
 def main(argv: list[str]) -> Record:
-    return run_method(harness.read_flags(Settings, argv, __doc__, presets), Method(), __file__)
+    settings = harness.read_flags(Settings, argv, __doc__, presets)
+    return run_method(settings, Method(), __file__)
 
 
 if __name__ == "__main__":

@@ -1,15 +1,15 @@
 """Meta-Aug: learn text tasks one after another, each from a few labels and many unlabelled texts.
 
 "Semi-supervised Continual Learning with Meta Self-training and Consistency Regularization"
-(anonymous ACL submission). Equation and line numbers are the paper's.
+(anonymous ACL submission). Equation numbers are the paper's, and line numbers Algorithm 1's.
 
 Each class has a prototype, and an unlabelled text takes the label of the nearest one. An inner
 loop fits a copy of the head to the new texts. An outer step then trains the whole network so that
 this copy is still right on a small memory of every class, which is augmented against overfitting.
-On our short streams the printed algorithm does not beat no training, so the default makes four
-deviations. They follow `train`, and docs/meta-aug.md has what each is worth.
+At the sizes that a CPU can run, the printed algorithm does not beat no training, so the default
+makes four deviations. They are defined below `train`, and docs/meta-aug.md has what each is worth.
 
-    python meta_aug.py --order 1 --labels 5                    # Table 2: BERT-base, for a GPU
+    python meta_aug.py --order 1 --labels 5                    # Table 2's setting, for a GPU
     python meta_aug.py --order 1 --labels 5 --quick            # about five minutes on a CPU
     python meta_aug.py --order 1 --quick --literal             # Algorithm 1 as it is printed
     python meta_aug.py --tasks jan.csv feb.csv --test test.csv # text,label; a label may be blank
@@ -26,6 +26,7 @@ import torch
 import torch.nn.functional as F
 from numpy.random import default_rng
 from torch import Tensor, nn
+from torch.optim import Optimizer
 
 import common
 import harness
@@ -33,16 +34,17 @@ from common import Examples, Stream, TextTask
 from harness import Encoder, Record, Run, TaskLog, flag
 
 BATCH_SIZE = 16
-EPISODE_SIZE = 5 * BATCH_SIZE  # m = 5 batches
+EPISODE_SIZE = 5 * BATCH_SIZE  # m = 5 batches. The paper gives no m, so this is OML-ER's
 DEVIATIONS = ("own-classes", "fresh-prototypes", "running-mean", "prototype-head")
 
 
 @dataclass(frozen=True)
 class Settings(harness.TextSettings):
-    """Training
+    """Training. The defaults are the paper's.
 
-    The data's settings are inherited, and are the paper's too: 5 `labels` a class, 11,500 texts a
-    task, and BERT-base as the `encoder` of each text's first 200 tokens (`max_tokens`).
+    So are the inherited ones: 5 `labels` a class, 11,500 texts a task, and BERT-base as the
+    `encoder` of each text's first 200 tokens (`max_tokens`). `flag(default, help)` also makes a
+    command-line flag: `least` is its lowest value, and `recorded` puts it in the run's record.
     """
 
     method: str = "meta-aug"
@@ -50,12 +52,12 @@ class Settings(harness.TextSettings):
     outer_lr: float = flag(3e-5, "beta of Eq. 10", least=0)
     memory: int = flag(5, "N_select, the texts kept of each class (Fig. 3)")
     meta_augmentation: Literal["none", "weak", "strong"] = flag("strong", "in Eq. 9 (Table 5)")
-    no_augmentation: bool = flag(False, "in neither loop (Table 4)")
-    no_prototype_labels: bool = flag(False, "pseudo-labels from the head (Table 4)")
+    no_augmentation: bool = flag(False, "augment in neither loop (Table 4)")
+    no_prototype_labels: bool = flag(False, "ask the head (Table 4, with a trained head)")
     no_synonyms: bool = flag(False, "strong augmentation without WordNet")
     literal: bool = flag(False, "Algorithm 1 with none of our deviations")
     without: tuple[str, ...] = flag((), "leave out these deviations", choices=DEVIATIONS)
-    separate_classes: bool = flag(False, "each of --tasks holds only classes that it has labels of")
+    separate_classes: bool = flag(False, "own-classes for --tasks that label all they hold")
     no_model: bool = flag(False, "keep the scores alone: BERT-base takes 440 MB")
     workers: int | None = flag(
         None, "processes that augment ahead (default: up to 8 with a GPU)", least=0, recorded=False
@@ -78,10 +80,11 @@ class Model(nn.Module):
 
     def __init__(self, encoder: Encoder, classes: int) -> None:
         super().__init__()
-        size = encoder.size - max(1, encoder.size // 16)  # D, a little under the encoder's N
+        size = encoder.size - max(1, encoder.size // 16)  # D: section 4.1 has it below the width
         hidden = nn.Linear(encoder.size, encoder.size, bias=False)
         output = nn.Linear(encoder.size, size, bias=False)
-        # Start near a rotation, to keep the encoder's distances. At this gain tanh is near linear.
+        # Start near a rotation, to keep the encoder's distances. At this gain tanh is near linear,
+        # and the layer norm restores the scale.
         nn.init.orthogonal_(hidden.weight, gain=0.5)
         nn.init.orthogonal_(output.weight)
         self.encoder = encoder
@@ -97,7 +100,8 @@ class Model(nn.Module):
         return self.projection(self.encoder(texts))
 
     def logits(self, features: Tensor, head: nn.Module) -> Tensor:
-        """g or a copy of it: (N, D) -> (N, classes). A class that has not come yet cannot win."""
+        """g or a copy of it: (N, D) -> (N, classes)."""
+        # The paper is silent on this: a class that has not come yet cannot win.
         return head(features).masked_fill(self.counts == 0, -torch.inf)
 
     def read_memory(self, classes: list[int] | None = None) -> tuple[list[str], Tensor]:
@@ -116,7 +120,7 @@ class Episode(NamedTuple):
 
     texts: list[str]
     labels: list[int] | None
-    classes: list[int]  # those of its task. Training knows them, and a test never does
+    classes: list[int]  # those among its labels, or else its task's. A test is never told these
     task: int
 
 
@@ -130,9 +134,9 @@ class Embedded(NamedTuple):
 
 
 def class_means(examples: Embedded) -> tuple[Tensor, Tensor]:
-    """The K classes that occur, and the mean of each one's features (K, D)."""
+    """The C classes that occur, and the mean of each one's features (C, D)."""
     classes = examples.labels.unique()
-    members = (classes[:, None] == examples.labels).float()  # (K, N)
+    members = (classes[:, None] == examples.labels).float()  # (C, N)
     return classes, members @ examples.features / members.sum(dim=1, keepdim=True)
 
 
@@ -144,7 +148,7 @@ def compute_prototypes(model: Model, examples: Embedded) -> None:
 def pseudo_labels(model: Model, features: Tensor, classes: list[int], settings: Settings) -> Tensor:
     """For each text, the one of `classes` whose prototype is nearest."""
     if settings.no_prototype_labels:
-        scores = model.head(features).detach()
+        scores = model.head(features)  # an ablation only --without prototype-head
     else:
         scores = -torch.cdist(features, model.prototypes)  # (N, all classes)
     allowed = model.tensor(classes)
@@ -213,7 +217,7 @@ def inner_loss(
         return loss  # Eq. 11, and Eq. 4 or 6 without augmentation
     if strong is None:
         return loss + F.cross_entropy(weak, labels)  # Eq. 4
-    return loss + F.cross_entropy(strong, weak.argmax(dim=1))  # Eq. 6
+    return loss + F.cross_entropy(strong, weak.argmax(dim=1))  # Eq. 6, over all classes so far
 
 
 @torch.enable_grad()
@@ -228,12 +232,12 @@ def inner_loop(
         logits = [model.logits(features[batch], adapted) for features in views]
         inner_loss(labels[batch], *logits).backward()
         optimiser.step()
-        optimiser.zero_grad()
+        optimiser.zero_grad()  # last, so that `outer_step` gets a copy with no gradient
     return adapted
 
 
 def outer_step(
-    model: Model, adapted: nn.Linear, query: list[str], labels: Tensor, optimiser: Any
+    model: Model, adapted: nn.Linear, query: list[str], labels: Tensor, optimiser: Optimizer
 ) -> Tensor:
     """Eq. 10: one step of h and g, so that the adapted head does better on the query."""
 
@@ -261,30 +265,34 @@ def train(
     **saved: Any,
 ) -> None:
     """One pass over the episodes. `saved` is what `after_step` needs back if the run resumes."""
-    optimiser = harness.adam(model.parameters(), settings.outer_lr)
-    augment = augmenter(settings)
-    augment = harness.Prefetched(augment, episodes, run, settings.workers)  # only for speed
-    saved |= {"model": model, "memory": model.memory, "optimiser": optimiser}
+    optimiser = harness.adam(model.parameters(), settings.outer_lr)  # torch's, fused
+    # Prefetched is only for speed: other cores augment the likely texts a step early.
+    augment = harness.Prefetched(augmenter(settings), episodes, run, settings.workers)
+    saved |= {"model": model, "optimiser": optimiser}
+    saved["memory"] = model.memory  # texts are not in a state_dict
 
+    # This is range(len(episodes)). It also saves `saved`, and restores it in a resumed run.
     for step in run.resumable("train", len(episodes), **saved):  # lines 1 and 18-21
         episode = episodes[step]  # line 2
-        classes = sorted({*model.memory, *episode.classes})  # all so far
+        classes = sorted({*model.memory, *episode.classes})  # those that this step refreshes
         if settings.uses("own-classes"):
             classes = own_classes(episode, classes)
         stored_texts, stored_labels = model.read_memory(classes)
         view_texts = views_of(episode, augment, step, settings)  # plain first, then augmented
         *views, stored_features = embed_lists(model, [*view_texts, stored_texts])  # each (N, D)
+        plain = views[0]
         stored = Embedded(stored_texts, stored_features, stored_labels)
         if settings.uses("fresh-prototypes"):
             model.prototypes.add_(drift(model, stored))
 
-        # The inner loop. Line 6 comes before line 5, which does not read the prototypes.
+        # The inner loop. Line 6 is moved ahead of line 5, which only prototype-head notices.
         if episode.labels:  # line 4
             labels = model.tensor(episode.labels)
         else:  # line 7
-            labels = pseudo_labels(model, views[0], classes, settings)  # line 8
-        new = Embedded(episode.texts, views[0], labels)
-        model.counts.add_(labels.bincount(minlength=len(model.counts)))  # unmasks new classes
+            labels = pseudo_labels(model, plain, classes, settings)  # line 8
+        new = Embedded(episode.texts, plain, labels)
+        # The counts unmask a new class in `logits`, and the running mean divides by them.
+        model.counts.add_(labels.bincount(minlength=len(model.counts)))
         if settings.uses("running-mean"):
             add_to_running_means(model, new)
         elif episode.labels:
@@ -304,7 +312,8 @@ def train(
         # The outer loop
         query, query_labels = model.read_memory()  # line 16
         query = augment(query, settings.meta_augmentation, step)  # the A(x) of Eq. 9
-        run.log(outer_step(model, adapted, query, query_labels, optimiser))  # line 17
+        loss = outer_step(model, adapted, query, query_labels, optimiser)  # line 17
+        run.log(loss)
         after_step(step, labels)
 
 
@@ -312,7 +321,10 @@ def train(
 
 
 def own_classes(episode: Episode, all_classes: list[int]) -> list[int]:
-    """own-classes: label a text among its task's classes, or old classes swallow a new task."""
+    """own-classes: label a text among its task's classes, or old classes swallow a new task.
+
+    Only those classes' prototypes, memory and head rows are then refreshed in the step.
+    """
     return episode.classes or all_classes  # a task without labels has none of its own
 
 
@@ -335,7 +347,7 @@ def set_anchors(model: Model, selected: Embedded) -> None:
 def add_to_running_means(model: Model, new: Embedded) -> None:
     """running-mean: a prototype is the mean of all texts given its label, not of the stored 5."""
     classes, means = class_means(new)
-    new_share = new.labels.bincount()[classes] / model.counts[classes]  # (K,) of all so far
+    new_share = new.labels.bincount()[classes] / model.counts[classes]  # (C,) of all so far
     model.prototypes[classes] += new_share[:, None] * (means - model.prototypes[classes])
 
 
@@ -344,8 +356,10 @@ def set_head_rows(head: nn.Linear, prototypes: Tensor, classes: list[int]) -> No
     """prototype-head: make the head answer the nearest prototype. By SGD it learns too slowly.
 
     As in Triantafillou et al. 2020: x.c - |c|^2 / 2 is highest for the c that is nearest to x.
+    This overwrites what Adam did to those rows, so in effect the outer loop trains h alone.
     """
-    sharpness = 64 / head.in_features  # |x|^2 is about D, so a logit is about 64 times a cosine
+    # After the layer norm |x|^2 is about D, so a logit is about 64 cosines: a sharp softmax.
+    sharpness = 64 / head.in_features
     head.weight[classes] = sharpness * prototypes[classes]
     head.bias[classes] = -sharpness * prototypes[classes].square().sum(dim=1) / 2
 
@@ -382,7 +396,7 @@ def evaluate(
 ) -> dict[str, float]:
     """The accuracy on each test set. Their texts are pooled, so a text's task is not known."""
     texts = {text for examples in tests.values() for text, _ in examples}
-    answers = harness.predict_texts(classify, texts, run, phase)
+    answers = harness.predict_texts(classify, texts, run, phase)  # text -> its best class
     accuracies = {}
     for name, examples in tests.items():
         predicted = [answers[text] for text, _ in examples]
@@ -424,7 +438,7 @@ def experiment(
     """Train, with a test after each task."""
     torch.manual_seed(settings.seed)
     model = Model(encoder, len(stream.classes)).to(run.device)
-    log = TaskLog(stream.truth)
+    log = TaskLog(stream.truth)  # reports how many pseudo-labels are right, and each task's scores
     last_steps = {episode.task: step for step, episode in enumerate(episodes)}
 
     def after_step(step: int, labels: Tensor) -> None:
@@ -435,7 +449,7 @@ def experiment(
             log.note_memory(*model.read_memory())
             score_task(episode.task, classifier(model, settings), stream, log, run)
 
-    train(model, episodes, settings, run, after_step, **log.state)
+    train(model, episodes, settings, run, after_step, **log.state)  # the log resumes with the run
     checkpoint = None if settings.no_model else harness.text_checkpoint(model, stream.classes, run)
     return log.finish(run, checkpoint)
 
@@ -444,10 +458,13 @@ def meta_learn(settings: Settings, stream: Stream, episodes: list[Episode], scri
     """Run the experiment in its folder, and print the result."""
     harness.prepare_synonyms(settings)  # downloads WordNet, once
     this_experiment = partial(experiment, settings, stream, episodes)
+    # This loads the encoder, opens a folder that records the code of `script`, and calls
+    # this_experiment(encoder, run). If --singles names single-task runs, it also prints Eq. 13.
     return harness.run_on_texts(settings, stream.about, script, this_experiment, common.forgetting)
 
 
 def main(argv: list[str]) -> Record:
+    # The presets apply --quick, and refuse a flag that would have no effect.
     settings = harness.read_flags(Settings, argv, __doc__, harness.meta_aug_presets)
     stream = common.load_stream(settings)
     return meta_learn(settings, stream, all_episodes(stream), __file__)

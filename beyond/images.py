@@ -56,7 +56,7 @@ def build_model(settings: Settings, classes: int) -> meml.Model:
 
 def memlx_augmentation(images: Tensor, rng: Generator, gentle: bool) -> Tensor:
     """In place of the warps. MEMLX's flips are left out, since they would undo the turns."""
-    return common.crop_and_turn(common.jitter(images, rng), rng)
+    return common.crop_and_rotate(common.jitter(images, rng), rng)
 
 
 def kmeans(features: Tensor, count: int, seed: int) -> Tensor:
@@ -130,16 +130,16 @@ def experiment(settings: Settings, data: Splits, run: Run) -> Record:
     return harness.finish_image_run(run, scores, model)
 
 
-def presets(typed: Settings) -> dict[str, Any]:
+def presets(given: Settings) -> dict[str, Any]:
     unused = ["load", "embedding", "embedding_steps", "embedding_seed"]
-    harness.refuse(typed, unused, "on the recipe, which trains its own network")
-    grey = fusion_tasks.presets(typed)["grey"]
-    if typed.rounds == 0 and not typed.meta_example:
-        unused = ["clusters", "without"] if "ward" in typed.without else ["clusters"]
-        harness.refuse(typed, unused, "when nothing is clustered")
-    if not grey and "turns" in typed.without:
-        harness.refuse(typed, ["without"], "on the turns of colour images, which have none")
-    return {"grey": grey} | QUICK if typed.quick else {"grey": grey}
+    harness.refuse(given, unused, "on the recipe, which trains its own network")
+    grey = fusion_tasks.presets(given)["grey"]
+    if given.rounds == 0 and not given.meta_example:
+        unused = ["clusters", "without"] if "ward" in given.without else ["clusters"]
+        harness.refuse(given, unused, "when nothing is clustered")
+    if not grey and "turns" in given.without:
+        harness.refuse(given, ["without"], "on the turns of colour images, which have none")
+    return {"grey": grey} | QUICK if given.quick else {"grey": grey}
 
 
 def main(argv: list[str]) -> Record:

@@ -28,7 +28,7 @@ import fusion_tasks
 import harness
 import meml
 from baselines import OML, oml_loss
-from common import Images, crop_and_turn, flip, jitter
+from common import Images, crop_and_rotate, flip, jitter
 from experiments import sela
 from fusion_tasks import Task, Tasks, batch_of, make_tasks
 from harness import Record, Run, UserError, flag, to_device
@@ -49,7 +49,7 @@ def single_update_loss(model: meml.Model, task: Task, inner_lr: float) -> Tensor
 
 
 def sets_without_flips(images: Tensor, rng: Generator) -> Tensor:
-    return torch.stack([jitter(images, rng), crop_and_turn(images, rng)])
+    return torch.stack([jitter(images, rng), crop_and_rotate(images, rng)])
 
 
 def threshold_tasks(train: Images, settings: Settings, run: Run, oracle: bool) -> Tasks:
@@ -67,7 +67,7 @@ class PaddedTasks(Tasks):
         if len(rows) == BALANCED:
             return images
         copies = batch_of(self.pixels, rng.choice(rows, BALANCED - len(rows)))
-        padded = torch.cat([images, crop_and_turn(jitter(flip(copies, rng), rng), rng)])
+        padded = torch.cat([images, crop_and_rotate(jitter(flip(copies, rng), rng), rng)])
         return padded[to_device(rng.permutation(BALANCED), images.device)]
 
 
@@ -135,17 +135,17 @@ def methods() -> dict[str, meml.Method]:
     }
 
 
-def presets(typed: Settings) -> dict[str, Any]:
-    if typed.ablation not in methods():
-        raise UserError(f"{typed.ablation} is no ablation. These are: {', '.join(methods())}")
-    harness.refuse(typed, ["memlx"], "on an ablation")
-    method = "oml" if "oml" in typed.ablation else "meml"
-    changes = meml.presets(replace(typed, method=method))
-    if typed.ablation.startswith("sela") and not typed.load:
-        if typed.oracle:
+def presets(given: Settings) -> dict[str, Any]:
+    if given.ablation not in methods():
+        raise UserError(f"{given.ablation} is no ablation. These are: {', '.join(methods())}")
+    harness.refuse(given, ["memlx"], "on an ablation")
+    method = "oml" if "oml" in given.ablation else "meml"
+    changes = meml.presets(replace(given, method=method))
+    if given.ablation.startswith("sela") and not given.load:
+        if given.oracle:
             raise UserError("--oracle uses no embedding, so sela would have no effect")
-        changes |= sela.presets(typed)
-    return changes | {"method": method, "memlx": typed.ablation == "no-flips"}
+        changes |= sela.presets(given)
+    return changes | {"method": method, "memlx": given.ablation == "no-flips"}
 
 
 def main(argv: list[str]) -> Record:

@@ -36,10 +36,10 @@ def build_sela(settings: TaskSettings, pixels: Tensor) -> harness.Embedding:
     return deepcluster._replace(train=train_sela)
 
 
-def presets(typed: TaskSettings) -> dict[str, Any]:
+def presets(given: TaskSettings) -> dict[str, Any]:
     """It trains for as long as DeepCluster does."""
-    harness.refuse(typed, ["embedding"], "with sela")
-    as_deepcluster = replace(typed, embedding="deepcluster", typed=typed.typed | {"embedding"})
+    harness.refuse(given, ["embedding"], "with sela")
+    as_deepcluster = replace(given, embedding="deepcluster", typed=given.typed | {"embedding"})
     return fusion_tasks.presets(as_deepcluster) | {"embedding": "sela"}
 
 

@@ -149,7 +149,7 @@ def meta_test_seconds(run: TimedRun, classes: int = 20) -> float:
     model = run.accelerate(meml.build_model(meml.Settings(grey=True), 1100))
     embed = partial(harness.embed, model.features, random_images(classes, run.device))
     support, query = embed().view(classes, 20, -1).split([15, 5], dim=1)
-    episode = harness.Episode(support, query, ways=[classes], outputs=423, seed=[0])
+    episode = harness.Episode(support, query, outputs=423, seed=[0])
     finetune = partial(meml.finetune, model.head, episode, 1e-4)
     embedding_a_class = median_seconds(embed, run.compute) / classes
     learning_a_class = median_seconds(finetune, run.compute) / classes

@@ -41,7 +41,8 @@ class FastConv2d(nn.Conv2d):
             return self.patch_product(images.permute(0, 2, 3, 1), 1).permute(0, 3, 1, 2)
         maps = images.permute(2, 3, 0, 1)  # (H, W, N, C)
         if self.stride == (1, 1) and self.kernel_size == (3, 3):
-            return (winograd(maps, self.weight) + self.get_parameter("bias")).permute(2, 3, 0, 1)
+            assert self.bias is not None
+            return (winograd(maps, self.weight) + self.bias).permute(2, 3, 0, 1)
         return self.patch_product(maps, 0).permute(2, 3, 0, 1)
 
     def patch_product(self, maps: Tensor, rows: int) -> Tensor:

@@ -7,9 +7,10 @@ baselines always ended in a ReLU, its attention did not begin with one, and its 
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
-from harness.files import read_json
+from harness.files import read_json, read_tensors, write_tensors
 from harness.messages import UserError
 
 FORMAT = 2
@@ -53,3 +54,15 @@ def upgraded_weights(weights: dict[str, Tensor], model: nn.Module) -> dict[str, 
         name.replace("attention.2", "attention.3").replace("attention.0", "attention.1"): weight
         for name, weight in weights.items()
     }
+
+
+def upgrade_progress(folder: Path, stored: dict[str, Any]) -> None:
+    """Format 1's image recipe had another name for its training, and for the clusters in it."""
+    path = folder / "progress" / "train.pt"
+    if stored["config"].get("method") == "beyond.images" and path.exists():
+        saved = read_tensors(path)
+        none_yet = torch.zeros((), dtype=torch.long)
+        saved["state"]["clusters"] = saved["state"].pop("state").get("clusters", none_yet)
+        saved["seconds"]["contrastive"] = saved["seconds"].pop("train")
+        write_tensors(path.with_stem("contrastive"), saved)
+        path.unlink()

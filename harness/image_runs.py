@@ -23,7 +23,7 @@ from harness.settings import RunSettings, from_config, refuse
 if TYPE_CHECKING:
     from common import Splits
     from fusion_tasks import Tasks
-    from meml import Model, MetaTestSettings
+    from meml import MetaTestSettings, Model
 
 DATASET_HELP = ", ".join([*GREY_SETS, *COLOUR_SETS, "or a folder"])
 TEST_FLAGS = {"dataset", "quick", "load", "ways", "test_draws", "split", "no_finetune"}
@@ -80,16 +80,16 @@ def draw_attention(model: Model, tasks: Tasks, run: Run) -> None:
 # Loading
 
 
-def presets_for_loading(typed: MetaTestSettings) -> dict[str, Any]:
+def presets_for_loading(given: MetaTestSettings) -> dict[str, Any]:
     """Images are read as the model was trained on them, and by default from the same dataset."""
-    assert typed.load
+    assert given.load
     allowed = TEST_FLAGS | vars(RunSettings)["__annotations__"].keys() | {"ablation"}
-    refuse(typed, sorted(typed.typed - allowed), "with --load")
-    trained = read_result(typed.load, (typed.method,))
+    refuse(given, sorted(given.typed - allowed), "with --load")
+    trained = read_result(given.load, (given.method,))
     if "trained" in trained:
-        raise UserError(f"{typed.load} only tested a model: load {trained['config']['load']}")
+        raise UserError(f"{given.load} only tested a model: load {trained['config']['load']}")
     changes = {name: trained["config"][name] for name in ("dataset", "grey")}
-    return changes | {"test_draws": 5} if typed.quick else changes
+    return changes | {"test_draws": 5} if given.quick else changes
 
 
 def load_model(settings: MetaTestSettings, build: Callable[[Any, int], Model], run: Run) -> Model:

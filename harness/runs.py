@@ -21,7 +21,7 @@ from torch import Tensor, nn
 from harness.device import Compute, choose_compute, describe, peak_megabytes
 from harness.files import read_json, read_tensors, write_json, write_tensors
 from harness.fingerprint import fingerprint
-from harness.formats import FORMAT, config_to_match, read_record, upgraded_weights
+from harness.formats import FORMAT, config_to_match, read_record, upgrade_progress, upgraded_weights
 from harness.messages import UserError, progress, say
 from harness.settings import RunSettings, config_of, folder_name
 from harness.speedups import AnyModule, accelerate
@@ -291,6 +291,7 @@ def adopt(run: Run, stored: Record, *, accept_new_code: bool) -> None:
         run.identity["earlier_code"] = earlier
     others = [other for other in stored.get("environments", []) if other not in run.environments]
     run.environments = others + run.environments
+    upgrade_progress(run.folder, stored)
 
 
 def differences(old: dict[str, Any], new: dict[str, Any]) -> list[str]:

@@ -66,7 +66,7 @@ def adam(parameters: Iterable[Tensor], lr: float) -> torch.optim.Adam:
 
 
 def anneal(optimiser: torch.optim.Optimizer, lr: float, done: float) -> None:
-    """Keep the learning rate at `lr` until the run is half `done`, and then lower it evenly to 0."""
+    """Keep the learning rate at `lr` until the run is half `done`, then lower it evenly to 0."""
     lr *= min(1, 2 * (1 - done))
     for group in optimiser.param_groups:
         if isinstance(group["lr"], Tensor):

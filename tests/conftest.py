@@ -34,7 +34,9 @@ def command(*words):
     """Run `python WORDS` as a user would, and return the finished process."""
     words = [str(ROOT / word) if str(word).endswith(".py") else str(word) for word in words]
     environment = os.environ | {"PYTHONPATH": str(ROOT)}
-    return subprocess.run([sys.executable, *words], capture_output=True, text=True, env=environment, check=False)
+    return subprocess.run(
+        [sys.executable, *words], capture_output=True, text=True, env=environment, check=False
+    )
 
 
 def contents(folder):
@@ -53,7 +55,12 @@ def write_classes(folder, classes, images=8, seed=0):
     rng = np.random.default_rng(seed)
     for name in classes:
         (folder / name).mkdir(parents=True)
-        pattern = np.random.default_rng(list(name.encode())).integers(0, 200, (4, 4, 3)).repeat(8, 0).repeat(8, 1)
+        pattern = (
+            np.random.default_rng(list(name.encode()))
+            .integers(0, 200, (4, 4, 3))
+            .repeat(8, 0)
+            .repeat(8, 1)
+        )
         for i in range(images):
             Image.fromarray((pattern + rng.integers(0, 56, pattern.shape)).astype(np.uint8)).save(
                 folder / name / f"{i}.png"
@@ -63,7 +70,9 @@ def write_classes(folder, classes, images=8, seed=0):
 
 @pytest.fixture(scope="session")
 def photos(tmp_path_factory):
-    return write_classes(tmp_path_factory.mktemp("data") / "photos", [f"class {i:02}" for i in range(16)])
+    return write_classes(
+        tmp_path_factory.mktemp("data") / "photos", [f"class {i:02}" for i in range(16)]
+    )
 
 
 @pytest.fixture
@@ -104,7 +113,7 @@ def benchmark(tmp_path_factory):
 
 
 def run_with_breaks(monkeypatch, main, argv, every):
-    """Stop the run after every few checkpoints, and start it again. Returns the phases that were interrupted."""
+    """Stop the run after every few checkpoints, and start it again. Returns the phases stopped."""
     write, phases = runs.write_tensors, []
 
     def write_and_stop(path, content):

@@ -1,15 +1,11 @@
-"""Run folders, downloads, and the image commands from end to end."""
+"""Run folders, and the image commands from end to end."""
 
-import hashlib
-import io
 import json
 import os
 import shutil
 import subprocess
 import sys
 import time
-import zipfile
-from argparse import Namespace
 from pathlib import Path
 
 import pytest
@@ -17,18 +13,27 @@ import torch
 from PIL import Image
 
 import baselines
-import common
 import fusion_tasks
+import harness
 import meml
-from harness import image_sets, runs
-from harness.download import download
+from harness import runs
 from harness.files import atomic, read_tensors
 from harness.messages import UserError
 from tests.conftest import EXACT, ROOT, Trap, command, contents, run_with_breaks, write_classes
 
 
 def small(photos, *more):
-    return ["--dataset", str(photos), "--grey", "--filters", "8", "--test-draws", "2", *EXACT, *more]
+    return [
+        "--dataset",
+        str(photos),
+        "--grey",
+        "--filters",
+        "8",
+        "--test-draws",
+        "2",
+        *EXACT,
+        *more,
+    ]
 
 
 def oracle(photos, *more):
@@ -44,21 +49,34 @@ def assert_same_run(first, second):
     torch.testing.assert_close(*weights, rtol=0, atol=0)
 
 
-@pytest.mark.parametrize("embedding", ["ACAI", "DeepCluster"])
+@pytest.mark.parametrize("embedding", ["ACAI", "DeepCluster", "contrastive"])
 def test_a_run_stopped_in_every_phase_ends_as_an_unbroken_one(photos, monkeypatch, embedding):
-    argv = small(photos, "--memlx", "--steps", "5", "--embedding-steps", "3", "--embedding", embedding.lower())
+    argv = small(
+        photos,
+        "--memlx",
+        "--steps",
+        "5",
+        "--embedding-steps",
+        "3",
+        "--embedding",
+        embedding.lower(),
+    )
     meml.main([*argv, "--out", "whole", "--cache-dir", "cache-1"])
-    phases = run_with_breaks(monkeypatch, meml.main, [*argv, "--out", "broken", "--cache-dir", "cache-2"], every=2)
-    assert phases == {embedding, "meta-train", "choose rates", "meta-test"}
+    phases = run_with_breaks(
+        monkeypatch, meml.main, [*argv, "--out", "broken", "--cache-dir", "cache-2"], every=2
+    )
+    assert phases == {embedding, "meta-train", "learning rates", "test episodes"}
     assert_same_run("whole", "broken")
     assert not Path("broken/progress").exists()
 
 
 def test_a_killed_process_resumes_to_the_same_result(photos):
     argv = small(photos, "--oracle", "--steps", "150", "--no-finetune")
-    script = "import sys, meml, support.runs; support.runs.SAVE_EVERY = 0; meml.main(sys.argv[1:])"
+    script = "import sys, meml, harness.runs; harness.runs.SAVE_EVERY = 0; meml.main(sys.argv[1:])"
     environment = os.environ | {"PYTHONPATH": str(ROOT)}
-    with subprocess.Popen([sys.executable, "-c", script, *argv, "--out", "killed"], env=environment) as process:
+    with subprocess.Popen(
+        [sys.executable, "-c", script, *argv, "--out", "killed"], env=environment
+    ) as process:
         while not Path("killed/progress/meta-train.pt").exists():
             assert process.poll() is None
             time.sleep(0.01)
@@ -77,7 +95,9 @@ def test_a_finished_run_is_never_overwritten(photos, capsys):
     assert {"format", "config", "environment", "seconds", "data", "metrics"} <= set(first)
     assert meml.main(oracle(photos))["metrics"] == first["metrics"]
     assert "stored result" in capsys.readouterr().err
-    with pytest.raises(UserError, match=r"run was made with other settings \(seed was 0, and is now 1\)"):
+    with pytest.raises(
+        UserError, match=r"run was made with other settings \(seed was 0, and is now 1\)"
+    ):
         meml.main(oracle(photos, "--seed", "1"))
     with pytest.raises(UserError, match="other settings"):
         baselines.main(["oml", *oracle(photos)])
@@ -97,12 +117,14 @@ def test_edited_code_never_gets_the_old_result_unsaid(photos, monkeypatch, capsy
     monkeypatch.setattr(meml, "__file__", str(script))
     script.write_text(source)
     meml.main(oracle(photos))
-    script.write_text(source.replace("# Eq. 5", "# a note").replace("Pool one cluster", "Pool a cluster"))
+    script.write_text(
+        source.replace("# Eq. 5", "# a note").replace("Pool a cluster", "Pool one cluster")
+    )
     meml.main(oracle(photos))
-    script.write_text(source.replace("weights.mT @ features", "weights.mT @ features.relu()"))
+    script.write_text(source.replace("mT @ features", "mT @ features.relu()"))
     with pytest.raises(UserError, match=r"made by other code \(meml.py changed"):
         meml.main(oracle(photos))
-    assert "support/convolution.py" in meml.main(oracle(photos, "--accept-new-code"))["code"]
+    assert "harness/convolution.py" in meml.main(oracle(photos, "--accept-new-code"))["code"]
     assert "made by other code" in capsys.readouterr().err
 
 
@@ -116,7 +138,7 @@ def test_a_folder_of_other_files_and_a_folder_in_use_are_refused(photos):
 
 
 def test_a_non_finite_loss_stops_the_run(photos):
-    with pytest.raises(UserError, match=r"meta-train diverged, with a loss of (nan|inf) at step \d"):
+    with pytest.raises(UserError, match=r"meta-train diverged: its loss is (nan|inf) at step \d"):
         meml.main(oracle(photos, "--outer-lr", "1e30"))
     assert not Path("run/result.json").exists() and not Path("run/progress/meta-train.pt").exists()
 
@@ -124,9 +146,11 @@ def test_a_non_finite_loss_stops_the_run(photos):
 def test_a_long_run_says_so_and_names_quick(monkeypatch, capsys):
     clock = iter(range(0, 1000, 6))
     monkeypatch.setattr(runs.time, "monotonic", lambda: next(clock))
-    args = Namespace(out=Path("run"), quick=False, accept_new_code=False, given=set())
-    with runs.open_run(args, meml.__file__, {}, meml.choose_compute("cpu", "fp32")) as run:
-        next(step for step in run.steps("meta-train", 6000) if step == 3)
+
+    def begin(run):
+        next(step for step in run.resumable("meta-train", 6000) if step == 3)
+
+    harness.run_once(meml.Settings(), {}, meml.__file__, begin)
     assert "about 10.0 hours. It resumes if stopped. --quick" in capsys.readouterr().err
 
 
@@ -136,10 +160,10 @@ def test_a_large_checkpoint_is_written_less_often(monkeypatch):
     def steps_saved(name, size):
         now, saved = [0], set()
         monkeypatch.setattr(runs.time, "monotonic", lambda: now[0])
-        with runs.Run(Path(name), {}, meml.choose_compute("cpu", "fp32")) as run:
-            for _ in run.steps("train", 14, weights=[torch.zeros(size, dtype=torch.uint8)]):
-                now[0] += 10
-                saved |= {read_tensors(path)["step"] for path in Path(name).glob("progress/*.pt")}
+        run = runs.Run(folder=Path(name))
+        for _ in run.resumable("train", 14, weights=torch.zeros(size, dtype=torch.uint8)):
+            now[0] += 10
+            saved |= {read_tensors(path)["step"] for path in Path(name).glob("progress/*.pt")}
         return saved
 
     assert steps_saved("small", 10) == {3, 6, 9, 12}
@@ -171,7 +195,10 @@ def test_load_repeats_the_meta_test_and_takes_other_data(photos):
     trained = meml.main(small(photos, "--oracle", "--steps", "3", "--out", "run"))
     before = contents("run")
     assert meml.main(["--load", "run", "--test-draws", "2", *EXACT])["draws"] == trained["draws"]
-    assert "prototype@40" in meml.main(["--load", "run", "--dataset", "glyphs", "--no-finetune"])["metrics"]
+    assert (
+        "prototype@40"
+        in meml.main(["--load", "run", "--dataset", "glyphs", "--no-finetune"])["metrics"]
+    )
     assert contents("run") == before
 
 
@@ -183,7 +210,9 @@ def test_baselines_train_on_memls_tasks(photos, method):
     assert ours["metrics"].keys() == theirs["metrics"].keys()
 
 
-@pytest.mark.parametrize("features", [["pixels"], ["untrained"], ["embedding", "--embedding-steps", "1"]])
+@pytest.mark.parametrize(
+    "features", [["pixels"], ["untrained"], ["embedding", "--embedding-steps", "1"]]
+)
 def test_frozen_controls(photos, features):
     result = baselines.main(
         ["frozen", "--dataset", str(photos), "--grey", "--test-draws", "1", "--features", *features]
@@ -194,14 +223,27 @@ def test_frozen_controls(photos, features):
 def test_a_flat_folder_of_colour_photos_trains_without_a_meta_test(tmp_path, capsys):
     write_classes(tmp_path, ["loose"], 12)
     assert (
-        meml.main(["--dataset", "loose", "--steps", "2", "--filters", "4", "--embedding-steps", "1"])["metrics"] == {}
+        meml.main(
+            ["--dataset", "loose", "--steps", "2", "--filters", "4", "--embedding-steps", "1"]
+        )["metrics"]
+        == {}
     )
     assert "too few classes to meta-test" in capsys.readouterr().err
 
 
 def test_fusion_tasks_reports_and_draws_its_clusters(photos, capsys):
     fusion_tasks.main(
-        ["--dataset", str(photos), "--grey", "--embedding-steps", "1", "--clusters", "10", "--out", "run"]
+        [
+            "--dataset",
+            str(photos),
+            "--grey",
+            "--embedding-steps",
+            "1",
+            "--clusters",
+            "10",
+            "--out",
+            "run",
+        ]
     )
     assert "10 clusters of" in (out := capsys.readouterr().out) and "purity" in out and "NMI" in out
     assert Image.open("run/clusters.png").width > 500
@@ -213,6 +255,8 @@ def test_fusion_tasks_reports_and_draws_its_clusters(photos, capsys):
         (meml.main, "--oracle --clusters 5"),
         (meml.main, "--load run --steps 5"),
         (meml.main, "--grey"),
+        (baselines.main, "oml --memlx"),
+        (baselines.main, "anml --last-relu"),
         (baselines.main, "frozen --steps 5"),
         (baselines.main, "frozen --features pixels --filters 5"),
     ],
@@ -232,34 +276,50 @@ def test_bad_input_is_one_line_and_a_non_zero_exit():
     )
 
 
-@pytest.mark.parametrize(
-    ("page", "cause"),
-    [
-        ((b"<html>Sign in</html>", {"Content-Type": "text/html"}), "a web page"),
-        ((b"the d", {"Content-Length": 8}), "cut-off"),
-        (None, "404"),
-    ],
-)
-def test_a_bad_download_is_never_kept(server, page, cause):
-    server.pages = {"/file": page} if page else {}
-    with pytest.raises(UserError, match=cause):
-        download(f"{server.url}/file", Path("data/file"), hashlib.md5(b"the data").hexdigest())
-    assert contents(".") == {}
+def test_a_card_that_torch_cannot_use_is_named_and_not_passed_over(monkeypatch):
+    Path("nvidia-smi").write_text("#!/bin/sh\necho 'GPU 0: a card'\n")
+    Path("nvidia-smi").chmod(0o755)
+    monkeypatch.setenv("PATH", str(Path.cwd()))
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    with pytest.raises(UserError, match=r"has a GPU that torch .* cannot use.*--device cpu"):
+        meml.main(["--dataset", "glyphs"])
 
 
-def test_omniglot_is_downloaded_once_and_reads_as_its_unpacked_folders(server, monkeypatch, tmp_path):
-    sums = {}
-    for name in image_sets.OMNIGLOT_MD5:
-        folder = write_classes(tmp_path / "unpacked/omniglot" / Path(name).stem / "Greek", ["char01", "char02"], 3)
-        with zipfile.ZipFile(buffer := io.BytesIO(), "w") as archive:
-            for path in folder.rglob("*.png"):
-                archive.write(path, path.relative_to(folder.parents[1]))
-        server.pages[f"/{name}"], sums[name] = (buffer.getvalue(), {}), hashlib.md5(buffer.getvalue()).hexdigest()
-    monkeypatch.setattr(image_sets, "OMNIGLOT_URL", server.url)
-    monkeypatch.setattr(image_sets, "OMNIGLOT_MD5", sums)
-    pixels, folders = image_sets.read_omniglot(Path("data"), *common.GREY, Path("cache"))
-    server.pages.clear()
-    for home in ("data", "unpacked"):
-        again = image_sets.read_omniglot(Path(home), *common.GREY, Path("cache"))
-        assert torch.equal(again[0], pixels) and again[1] == folders
-    assert pixels.shape == (12, 1, 28, 28) and len(set(folders)) == 4
+def test_typed_flags_come_after_the_presets_and_settings_are_frozen():
+    argv = ["--dataset", "cub", "--quick", "--steps", "60000"]
+    settings = harness.read_flags(meml.Settings, argv, None, meml.presets)
+    assert (settings.steps, settings.inner_lr, settings.test_draws) == (60_000, 0.01, 5)
+    with pytest.raises(AttributeError):
+        settings.steps = 1
+
+
+# Format 1: a finished run, and the same run stopped half way, both made by version 0.1.0
+
+FORMAT_1 = "--dataset six --grey --oracle --filters 4 --steps 6 --test-draws 2".split() + EXACT
+
+
+def old_run(name):
+    folder = Path(shutil.copytree(ROOT / "tests/fixtures" / name, name))
+    for path in folder.glob("*.json"):
+        path.write_text(path.read_text().replace('"six"', json.dumps(str(Path("six").resolve()))))
+    return folder
+
+
+def answers_of(folder):
+    model = harness.load_model(meml.Settings(load=folder), meml.build_model, harness.Run())
+    features = model.features(torch.linspace(0, 1, 3 * 784).view(3, 1, 28, 28))
+    return model.head(meml.meta_example(features, model.attention))[0].tolist()
+
+
+@pytest.mark.parametrize("name", ["run-1-meml", "run-1-meml-stopped"])
+def test_a_run_of_format_1_opens_with_its_recorded_answers(tmp_path, name):
+    write_classes(tmp_path / "six", "abcdef")
+    folder = old_run(name)
+    argv = [*FORMAT_1, "--out", name, "--accept-new-code"]
+    with pytest.raises(UserError, match="last_relu was True"):
+        meml.main(argv)
+    assert set(meml.main([*argv, "--last-relu"])["metrics"]) == {"finetune@2", "prototype@2"}
+    recorded = json.loads((ROOT / "tests/fixtures/run-1-meml/answers.json").read_text())
+    assert answers_of(folder) == pytest.approx(recorded, abs=1e-5)
+    assert meml.main(["--load", name, "--no-finetune"])["trained"]["config"]["last_relu"]
