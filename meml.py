@@ -44,14 +44,14 @@ class MetaTestSettings(TaskSettings):
 
     load: Path | None = flag(None, "skip training, and test this finished run's model")
     ways: tuple[int, ...] = flag((), "classes in an episode (default: the paper's)", least=2)
-    test_draws: int = flag(50, "episodes to average")
+    test_draws: int = flag(50, "episodes to average (the paper has 5 on colour images)")
     split: Literal["test", "validation"] = flag("test", "validation, while you choose settings")
     no_finetune: bool = flag(False, "score prototype@N alone, which takes seconds")
 
 
 @dataclass(frozen=True)
 class Settings(MetaTestSettings):
-    """Meta-training. The defaults are the paper's for Omniglot."""
+    """Meta-training. The defaults are the paper's for Omniglot, but for `last_relu`."""
 
     method: str = "meml"  # its name in a run's record
     memlx: bool = flag(False, "train on the hardest of three augmentations (Eq. 8-9)")
@@ -203,7 +203,7 @@ def meta_train(
     run = run or Run()  # a progress bar, and no folder
     optimiser = harness.adam(model.train().parameters(), settings.outer_lr)  # torch's, fused
 
-    @harness.graphed  # only for speed: a GPU records this function once, and then replays it
+    @harness.graphed  # only for speed: a GPU records this for each size of task, and replays it
     def outer_step(task: Task) -> Tensor:
         loss = task_loss(model, task, settings.inner_lr)  # lines 15 to 19
         optimiser.zero_grad()
@@ -278,7 +278,7 @@ def prototype(episode: harness.Episode) -> float:
 
 def meta_test(head: nn.Sequential, episodes: harness.Episodes, run: Run) -> dict[str, list[float]]:
     """The `finetune@N` and `prototype@N` of each episode, for each number N of classes."""
-    # Deviation: `finetune` is tried at several rates on validation classes, not on the test images.
+    # This tries `finetune` at several rates on validation classes. The authors' code uses the test.
     best_lr = episodes.choose_learning_rates(partial(finetune, head))  # by N; {} if --no-finetune
     scores: dict[str, list[float]] = defaultdict(list)
     for number in run.resumable("test episodes", episodes.count, scores=scores):

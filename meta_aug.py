@@ -40,7 +40,7 @@ DEVIATIONS = ("own-classes", "fresh-prototypes", "running-mean", "prototype-head
 
 @dataclass(frozen=True)
 class Settings(harness.TextSettings):
-    """Training. The defaults are the paper's.
+    """Training. The default numbers are the paper's.
 
     So are the inherited ones: 5 `labels` a class, 11,500 texts a task, and BERT-base as the
     `encoder` of each text's first 200 tokens (`max_tokens`). `flag(default, help)` also makes a
@@ -53,11 +53,11 @@ class Settings(harness.TextSettings):
     memory: int = flag(5, "N_select, the texts kept of each class (Fig. 3)")
     meta_augmentation: Literal["none", "weak", "strong"] = flag("strong", "in Eq. 9 (Table 5)")
     no_augmentation: bool = flag(False, "augment in neither loop (Table 4)")
-    no_prototype_labels: bool = flag(False, "ask the head (Table 4, with a trained head)")
+    no_prototype_labels: bool = flag(False, "pseudo-label with the head (Table 4)")
     no_synonyms: bool = flag(False, "strong augmentation without WordNet")
     literal: bool = flag(False, "Algorithm 1 with none of our deviations")
     without: tuple[str, ...] = flag((), "leave out these deviations", choices=DEVIATIONS)
-    separate_classes: bool = flag(False, "own-classes for --tasks that label all they hold")
+    separate_classes: bool = flag(False, "each file of --tasks has a label of all its classes")
     no_model: bool = flag(False, "keep the scores alone: BERT-base takes 440 MB")
     workers: int | None = flag(
         None, "processes that augment ahead (default: up to 8 with a GPU)", least=0, recorded=False
@@ -65,7 +65,7 @@ class Settings(harness.TextSettings):
 
     def uses(self, deviation: str) -> bool:
         if deviation == "own-classes" and self.tasks and not self.separate_classes:
-            return False  # in a user's files, old classes come back without new labels
+            return False  # in a user's files, old classes may come back without new labels
         return not self.literal and deviation not in self.without
 
 
@@ -76,11 +76,12 @@ class Model(nn.Module):
     """The prototypical network h, the linear head g, a prototype for each class, and the memory M.
 
     The paper leaves open the pooling (here the mean), the activation, D and the layer norm.
+    The encoder's dropout is always off.
     """
 
     def __init__(self, encoder: Encoder, classes: int) -> None:
         super().__init__()
-        size = encoder.size - max(1, encoder.size // 16)  # D: section 4.1 has it below the width
+        size = encoder.size - max(1, encoder.size // 16)  # D: section 4.2 only asks that it be less
         hidden = nn.Linear(encoder.size, encoder.size, bias=False)
         output = nn.Linear(encoder.size, size, bias=False)
         # Start near a rotation, to keep the encoder's distances. At this gain tanh is near linear,
@@ -148,7 +149,7 @@ def compute_prototypes(model: Model, examples: Embedded) -> None:
 def pseudo_labels(model: Model, features: Tensor, classes: list[int], settings: Settings) -> Tensor:
     """For each text, the one of `classes` whose prototype is nearest."""
     if settings.no_prototype_labels:
-        scores = model.head(features)  # an ablation only --without prototype-head
+        scores = model.head(features)  # under prototype-head, this just echoes the prototypes
     else:
         scores = -torch.cdist(features, model.prototypes)  # (N, all classes)
     allowed = model.tensor(classes)
@@ -356,9 +357,9 @@ def set_head_rows(head: nn.Linear, prototypes: Tensor, classes: list[int]) -> No
     """prototype-head: make the head answer the nearest prototype. By SGD it learns too slowly.
 
     As in Triantafillou et al. 2020: x.c - |c|^2 / 2 is highest for the c that is nearest to x.
-    This overwrites what Adam did to those rows, so in effect the outer loop trains h alone.
+    This overwrites Adam's work on those rows, and `classifier` overwrites every row for a test.
     """
-    # After the layer norm |x|^2 is about D, so a logit is about 64 cosines: a sharp softmax.
+    # After the layer norm |x|^2 is about D, so x.c becomes about 64 * cos(x, c).
     sharpness = 64 / head.in_features
     head.weight[classes] = sharpness * prototypes[classes]
     head.bias[classes] = -sharpness * prototypes[classes].square().sum(dim=1) / 2
