@@ -51,14 +51,14 @@ class Settings(LearnerSettings):
     """The experiment"""
 
     method: str = flag("", "how to learn a batch", choices=METHODS, positional=True)
-    tuned: bool = flag(False, "for ER and DER++ on MNIST: settings from the same search as MEML's")
+    tuned: bool = flag(False, "for ER and DER++ on MNIST: settings that were tuned as MEML's were")
     split: Literal["test", "validation"] = flag("test", "validation is a tenth of the training set")
     train_size: int | None = flag(None, "use only this many training images", least=10 * CLASSES)
     test_size: int | None = flag(None, "score only this many images", least=10 * CLASSES)
 
 
 # From Table 13, and from Buzzega et al. 2020 where it is silent. A triple is for the three BUFFERS.
-# Deviation: on MNIST, those of MEML and MEMLX are from search.py, as are the ones in TUNED.
+# Deviation: on MNIST, those of MEML and MEMLX, like TUNED, were chosen on the validation split.
 PRESETS: dict[str, dict[str, dict[str, Any]]] = {
     "mnist": {
         "all": {"batch": 10, "epochs": 1, "precision": "fp32"},  # the network is too small for bf16
@@ -120,7 +120,13 @@ PRESETS: dict[str, dict[str, dict[str, Any]]] = {
 }
 TUNED: dict[str, dict[str, Any]] = {
     "er": {"lr": (0.03, 0.3, 0.3), "batch": 16, "replay": (128, 128, 32)},
-    "derpp": {"lr": 0.03, "alpha": 1, "beta": 2, "batch": 16, "replay": (128, 128, 64)},
+    "derpp": {
+        "lr": (0.015, 0.03, 0.03),
+        "alpha": 1,
+        "beta": (2, 4, 4),
+        "batch": 16,
+        "replay": (128, 128, 64),
+    },
 }
 
 

@@ -325,14 +325,22 @@ def test_the_command_on_real_mnist():
     assert float(process.stdout.splitlines()[1].split()[1]) > 80
 
 
-def test_the_search_finds_the_best_rate(monkeypatch, capsys):
+@pytest.mark.parametrize(("lucky_seeds", "chosen"), [(range(200), " --lr=0.06"), ([100], "")])
+def test_the_search_keeps_only_a_gain_that_fresh_seeds_repeat(
+    monkeypatch, capsys, lucky_seeds, chosen
+):
     def accuracy(argv):
-        flags = dict(word.split("=") for word in argv[1:])
-        return 95 - 3 * np.log(float(flags["--lr"]) / 0.1) ** 2
+        settings = settings_of(" ".join(argv))
+        return 90 + (settings.lr == 0.06 and settings.seed in lucky_seeds)
 
     monkeypatch.setattr(search, "accuracy", accuracy)
-    search.main(["er", "--trials", "15"])
-    assert all("--lr=0.1" in line for line in capsys.readouterr().out.splitlines()[-3:])
+    search.main(["er", "--buffer", "200"])
+    assert capsys.readouterr().out.splitlines()[-1] == f"chosen: er --buffer=200 --tuned{chosen}"
+
+
+def test_the_search_varies_only_what_the_method_uses():
+    flags = search.neighbours(["er", "--batch=1", "--replay=10", "--lr=0.1"])
+    assert " ".join(flags) == "--batch=1 --batch=2 --replay=5 --replay=20 --lr=0.05 --lr=0.2"
 
 
 def test_the_search_scores_validation_images_and_survives_a_divergence(mnist):
