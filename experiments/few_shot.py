@@ -222,7 +222,6 @@ def experiment(settings: Settings, data: Splits, run: Run) -> Record:
 
 
 def presets(typed: Settings) -> dict[str, Any]:
-    harness.refuse(typed, ["grey"], "here, where all images are read as grey")
     cactus = typed.method.startswith("cactus")
     values = fusion_tasks.presets(replace(typed, grey=True), clustered=cactus)
     if cactus and typed.dataset == "omniglot":

@@ -175,7 +175,8 @@ def folder_name(settings: RunSettings) -> str:
     """The method, and then the flags that were typed."""
     words = [settings.method]
     for name, value in config_of(settings).items():
-        if name in settings.typed and name != "method" and (name, value) != ("seed", 0):
+        goes_without_saying = (name, value) in (("seed", 0), ("dataset", "omniglot"))
+        if name in settings.typed and name != "method" and not goes_without_saying:
             words.append(folder_word(name, value))
     name = "-".join(words)
     return name if len(name) <= 120 else f"{name[:107]}-{digest(name)}"
