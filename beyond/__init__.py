@@ -1,6 +1,13 @@
-"""What is ours and not the papers': learn classes from a user's photos or texts, add more later, and predict."""
+"""What is ours and not the papers': learn classes from a user's photos or texts, and predict."""
 
-from beyond.api import learn, predict, test
-from harness.messages import UserError
+import importlib
+from typing import Any
 
-__all__ = ["UserError", "learn", "predict", "test"]
+__all__ = ["Classifier", "UserError", "info", "learn", "predict", "suggest", "test"]
+
+
+def __getattr__(name: str) -> Any:
+    """Import on first use, because torch and scikit-learn take seconds."""
+    if name not in __all__:
+        raise AttributeError(f"module 'beyond' has no attribute '{name}'")
+    return getattr(importlib.import_module("beyond.api"), name)

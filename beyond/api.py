@@ -1,94 +1,121 @@
-"""`learn`, `predict` and `test`, as plain functions. Bad input raises `UserError`, with nothing written."""
+"""The commands as functions of paths. Bad input raises `UserError`, with nothing written."""
 
 import itertools
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
+from scipy.stats import binomtest
 
-from beyond import classifier
-from beyond.features import DEFAULTS, load_features
-from beyond.models import About, Predictor, load_predictor, read_model, write_model
-from harness.class_splits import PARTS
-from harness.device import Compute, choose_compute
-from harness.image_files import SUFFIXES, list_images, stream_images
-from harness.messages import UserError, progress
-from harness.text_files import Row, add_classes, plain, read_rows, read_texts
+from beyond.estimator import Classifier, as_input, exact
+from beyond.examples import MAX_UNLABELLED, Examples, key_of
+from beyond.features import encode
+from beyond.inputs import kind_in, read_labelled, readable, stream_inputs
+from beyond.models import About, read_model, require_unused
+from harness.messages import UserError, progress, say
+from harness.text_files import Row, add_classes, plain
 
-MAX_CLASSES, MAX_EXAMPLES = 5_000, 1_000_000  # the examples of one call of `learn`
+MAX_INPUTS = 1_000_000  # of one call of `learn`
+THRESHOLDS = (0, 0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9, 0.95)
 
 
 @dataclass
-class Learnt:
+class Info:
+    about: About
     classes: list[str]
+    kept: list[int]  # how many examples the model holds of each class
+    kept_unlabelled: int
+    held_out: int  # how many answers the estimate rests on
+    estimate: float | None  # of the whole model's accuracy, in percent
+    interval: tuple[float, float] | None  # Wilson's, at 95%
+
+
+@dataclass
+class Learnt(Info):
     new: list[str]  # the classes that this call added
-    labelled: dict[str, int]  # how many examples each label had in this call's data
+    labelled: dict[str, int]  # how many rows or photos each label had in this call's data
     unlabelled: int
-    held_out: int  # how many examples the estimate rests on
-    estimate: float | None  # leave-one-out accuracy in percent
 
 
-class Prediction(NamedTuple):
-    input: Row | Path
+@dataclass
+class Prediction:
+    input: Any  # a `Row` of a table, a photo's path, or an item of a list
     label: str  # "" for a row without a text, and below `min_confidence`
     confidence: float | None
+    runners_up: list[tuple[str, float | None]]  # the other `top_k` - 1 labels and confidences
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter((self.input, self.label, self.confidence))
+
+
+class Coverage(NamedTuple):
+    """What a `min_confidence` would do, in percent. None where there is nothing to count."""
+
+    answered: float | None  # of the examples of known classes
+    right: float | None  # of all the answers
+    unknown_blank: float | None  # of the examples of classes that were never learnt
 
 
 @dataclass
 class Tested:
-    accuracy: float  # in percent, over all the examples
+    accuracy: float  # in percent. A blank is right only for a class that was never learnt
     per_class: dict[str, tuple[float, int]]  # the accuracy and the number of examples
     confusion: Counter[tuple[str, str]]  # how often (true, predicted)
-    unknown: list[str]  # labels that the model has never learnt, which count as wrong
-    calibration_error: float  # the mean gap between confidence and accuracy, in ten bins, in points
+    unknown: list[str]  # labels that the model has never learnt
+    calibration_error: float  # the mean gap between confidence and accuracy, in points
+    coverage: dict[float, Coverage]
 
 
-def kind_of(data: Path) -> str:
-    if not data.exists():
-        raise UserError(f"{data} does not exist")
-    return "photos" if data.is_dir() or data.suffix.lower() in SUFFIXES else "texts"
+class Predictor(NamedTuple):
+    about: About
+    confidences: Callable[[list[Any]], np.ndarray]
 
 
-def match(about: About, model: Path, data: Path, text_columns: Sequence[str] | None, label_column: str | None) -> None:
+def as_path(data: Any) -> Path:
+    if not isinstance(data, str | Path):
+        raise UserError("give the path of a file or folder. For lists, there is beyond.Classifier")
+    return Path(data)
+
+
+def match(
+    about: About,
+    model: object,
+    data: Path,
+    encoding: str | None,
+    text_columns: Sequence[str] | None,
+    label_column: str | None = None,
+) -> None:
     """Check that `data` suits the model, and note the columns that it uses."""
-    if kind_of(data) != about.kind:
-        raise UserError(f"{model} is a model of {about.kind}, and {data} holds {kind_of(data)}")
-    if about.kind == "photos" and (text_columns or label_column):
-        raise UserError(f"--text-columns and --label-column have no effect on photos such as {data}")
-    about.text_columns, about.label_column = (
-        list(text_columns or about.text_columns),
-        label_column or about.label_column,
-    )
+    kind = kind_in(data, encoding, about.kind == "texts")
+    if kind != about.kind:
+        raise UserError(f"{model} is a model of {about.kind}, and {data} holds {kind}")
+    if kind == "photos" and (text_columns or label_column):
+        flags = "--text-columns and --label-column"
+        raise UserError(f"{flags} have no effect on photos such as {data}")
+    about.text_columns = list(text_columns or about.text_columns)
+    about.label_column = label_column or about.label_column
 
 
-def read_labelled(data: Path, about: About) -> tuple[Sequence[Any], list[str]]:
-    """The texts of a CSV file, or the photos of a folder, with their labels."""
-    if about.kind == "texts":
-        return read_texts(data, about.text_columns, about.label_column)
-    paths = list_images(data)
-    if loose := [path for path in paths if path.parent == data]:
-        raise UserError(f"{loose[0]} is in no class's folder. {data} should hold a folder for each class")
-    labels = [plain(path.relative_to(data).parts[0]) for path in paths]
-    if {label.lower() for label in labels} <= set(PARTS) and paths[0].parent.parent != data:
-        raise UserError(f"{data} holds splits, not classes: give one of them, such as {data / labels[0]}")
-    return paths, labels
+def describe(about: About, examples: Examples) -> Info:
+    unlabelled, *kept = (examples.labels + 1).bincount().tolist()
+    estimate = interval = None
+    if about.held_out:
+        estimate = 100 * about.right / about.held_out
+        low, high = binomtest(about.right, about.held_out).proportion_ci(method="wilson")
+        interval = (100 * float(low), 100 * float(high))
+    classes = [str(name) for name in about.classes]
+    return Info(about, classes, kept, unlabelled, about.held_out, estimate, interval)
 
 
-def batches(items: Iterable[Any], size: int) -> Iterator[list[Any]]:
-    iterator = iter(progress(items, unit="", delay=2, leave=False))
-    while batch := list(itertools.islice(iterator, size)):
-        yield batch
+def info(model: str | Path) -> Info:
+    about, examples, _ = read_model(Path(model))
+    return describe(about, examples)
 
 
-def exact(device: str | None, precision: str) -> Compute:
-    """fp32 unless bf16 is asked for, whose rounding would make an answer depend on the rest of its batch."""
-    return choose_compute(device, "fp32" if precision == "auto" else precision)
-
-
-@torch.no_grad()
 def learn(
     data: str | Path | None,
     out: str | Path,
@@ -96,117 +123,235 @@ def learn(
     load: str | Path | None = None,
     encoder: str | None = None,
     forget: Sequence[str] = (),
+    rename: Sequence[Sequence[str]] = (),
     text_columns: Sequence[str] | None = None,
     label_column: str | None = None,
+    encoding: str | None = None,
     device: str | None = None,
     precision: str = "auto",
 ) -> Learnt:
-    """Write a new model to `out`: the one in `load` if any, less the classes in `forget`, plus what `data` teaches."""
-    out, path, tensors = Path(out), Path(data or ""), None
-    if out.exists() and (out.is_file() or any(out.iterdir())):
-        raise UserError(f"{out} already exists, and is never overwritten: choose another --out")
+    """Write a new model to `out`: the one in `load` if any, and what `data` teaches.
+
+    The classes in `forget` go first. The pairs (old, new) in `rename` also apply to `data`.
+    """
+    require_unused(Path(out))
+    if data is None and not (load and (forget or rename)):
+        raise UserError("give photos or a table to learn from, or --load with --forget or --rename")
+    if data is None and (text_columns or label_column or encoding):
+        raise UserError("the flags for columns and --encoding have no effect without a table")
+    if load and encoder:
+        raise UserError("--encoder has no effect with --load: a model keeps its first encoder")
+    if load and Path(out).resolve().is_relative_to(Path(load).resolve()):
+        raise UserError(f"{out} is inside {load}, which is never changed: choose another --out")
     if load:
-        if encoder:
-            raise UserError("--encoder has no effect with --load: a model keeps the encoder that it began with")
-        if out.resolve().is_relative_to(Path(load).resolve()):
-            raise UserError(f"{out} is inside {load}, which is never changed: choose another --out")
-        about, tensors = read_model(Path(load))
-    elif data:
-        about = About(kind_of(path), encoder or DEFAULTS[kind_of(path)], [], ["text"], "label")
-    if not data and not (load and forget):
-        raise UserError("give a folder of photos or a CSV file to learn from, or --load with --forget")
-    for name in dict.fromkeys(map(plain, forget)):
-        if tensors is None or name not in about.classes:
-            raise UserError(f"--forget {name}: {load or 'a new model'} has no such class")
-        tensors = classifier.forget(tensors, about.classes.index(name))
-        about.classes.remove(name)
+        model = Classifier.load(load, device=device, precision=precision)
+        about = model.about_
+    else:
+        about = About(kind_in(as_path(data), encoding, bool(text_columns)), "")
 
-    old, inputs, labels = len(about.classes), list[Any](), list[str]()
-    if data:
-        match(about, Path(load or out), path, text_columns, label_column)
-        inputs, labels = map(list, read_labelled(path, about))
-        add_classes(about.classes, labels, path)
-    if not about.classes:
-        raise UserError(f"{data or load} leaves the model without a class: the first file needs at least one label")
-    if len(about.classes) > MAX_CLASSES or len(inputs) > MAX_EXAMPLES:
-        raise UserError(f"{data} is past the limit of {MAX_CLASSES:,} classes, or of {MAX_EXAMPLES:,} examples at once")
+    inputs: list[Any] = []
+    labels: list[str] = []
+    if data is not None:
+        match(about, load, as_path(data), encoding, text_columns, label_column)
+        needs_labels = not load or bool(label_column)
+        inputs, labels = read_labelled(as_path(data), about, encoding, needs_labels)
+    if len(inputs) > MAX_INPUTS:
+        raise UserError(f"{data} is past the limit of {MAX_INPUTS:,} examples at once")
+    old_names, labels = apply_changes(about.classes, labels, forget, rename)
+    known = [name for name in old_names.values() if name]
+    add_classes([], known, "--rename")
+    add_classes(known.copy(), labels, str(data))
+    if not known and not any(labels):
+        advice = "it needs at least one label, and 'suggest' picks what to label"
+        raise UserError(f"{data or load} leaves the model without a class: {advice}")
 
-    source = str(Path(load, "encoder")) if load else about.encoder
-    features, right = load_features(about.kind, source, exact(device, precision)), torch.zeros(0)
-    if inputs:
-        vectors = torch.cat([features(batch).cpu() for batch in batches(inputs, features.batch)])
-        numbers = {name: number for number, name in enumerate(about.classes)}
-        start = tensors or classifier.empty(vectors.shape[1], texts=about.kind == "texts")
-        known = torch.tensor([numbers.get(label, -1) for label in labels])
-        tensors, right = classifier.learn(start, vectors, known, len(numbers))
-    assert tensors
-    write_model(out, about, tensors, features)
-    estimate = 100 * right.double().mean().item() if len(right) else None
+    if not load:
+        model = Classifier(encoder, device=device, precision=precision).start(about)
+    model.update(inputs, labels, old_names).save(out)
+    whole = describe(about, model.examples_)
+    for name in sorted({*known, *labels} - {"", *whole.classes}):
+        say(f"'{name}' is no class of {out}: all its examples came again with other labels")
+    new = sorted(set(whole.classes) - set(known))
     counts = dict(sorted(Counter(filter(None, labels)).items()))
-    return Learnt(about.classes, about.classes[old:], counts, labels.count(""), len(right), estimate)
+    return Learnt(**vars(whole), new=new, labelled=counts, unlabelled=labels.count(""))
+
+
+def apply_changes(
+    classes: list[Any], labels: list[str], forget: Sequence[str], rename: Sequence[Sequence[str]]
+) -> tuple[dict[Any, str | None], list[str]]:
+    """What each known class is now called, None if it is forgotten, and the renamed labels."""
+    names = {name: readable(str(name)) for name in classes}
+    forgotten = {plain(name) for name in forget}
+    new_names = {plain(old): plain(new) for old, new in rename}
+    for name in sorted(forgotten - {*names.values()}):
+        raise UserError(f"--forget {name}: the model has no such class")
+    for name in sorted(new_names.keys() - ({*names.values()} - forgotten) - {*labels} - {""}):
+        raise UserError(f"--rename {name}: there is no such class")
+    if "" in (*new_names, *new_names.values()) or len(new_names) < len(rename):
+        raise UserError("--rename takes each old name once, and no blank name")
+    changes = {**new_names, **dict.fromkeys(forgotten)}
+    renamed = [new_names.get(label, label) for label in labels]
+    return {old: changes.get(name, name) for old, name in names.items()}, renamed
+
+
+def load_predictor(folder: Path, device: str | None, precision: str) -> Predictor:
+    """From a model, or from a finished run of Meta-Aug or of one of its baselines."""
+    if not (folder / "run.json").exists():
+        model = Classifier.load(folder, device=device, precision=precision)
+        model.about_.classes = [readable(str(name)) for name in model.about_.classes]
+        return Predictor(model.about_, model.confidences)
+    from beyond.meta_aug_run import load_meta_aug_run
+
+    run = load_meta_aug_run(folder, exact(device, precision))
+    about = About("texts", run.encoder, run.classes, run.text_columns, run.label_column)
+    return Predictor(about, lambda texts: run.logits(texts).softmax(dim=1).cpu().numpy())
 
 
 @torch.no_grad()
 def answers(
-    predictor: Predictor, inputs: Iterable[Row | Path | str], min_confidence: float = 0
+    predictor: Predictor, inputs: Iterable[Any], min_confidence: float = 0, top_k: int = 1
 ) -> Iterator[Prediction]:
-    for batch in batches(inputs, predictor.batch):
-        contents = [item.text if isinstance(item, Row) else item for item in batch]
-        confidences, numbers = predictor.probabilities(contents).max(dim=1)
-        for item, content, confidence, number in zip(
-            batch, contents, confidences.tolist(), numbers.tolist(), strict=True
-        ):
-            label = predictor.about.classes[number] if confidence >= min_confidence else ""
-            yield Prediction(item, label, confidence) if content else Prediction(item, "", None)
+    kind = predictor.about.kind
+    classes = predictor.about.classes
+    waiting = iter(progress(inputs, unit="", delay=2, leave=False))
+    while batch := list(itertools.islice(waiting, 512 if kind == "texts" else 64)):
+        contents = [item.text if isinstance(item, Row) else as_input(item, kind) for item in batch]
+        best = torch.from_numpy(predictor.confidences(contents)).topk(top_k)
+        rows = zip(batch, contents, best.indices.tolist(), best.values.tolist(), strict=True)
+        for item, content, numbers, confidences in rows:
+            ranked: list[tuple[str, float | None]] = [
+                (classes[number] if confidence >= min_confidence else "", confidence)
+                for number, confidence in zip(numbers, confidences, strict=True)
+            ]
+            if content == "":
+                ranked = [("", None)] * top_k
+            yield Prediction(item, *ranked[0], ranked[1:])
+
+
+def require_share(min_confidence: float) -> None:
+    if not 0 <= min_confidence <= 1:
+        raise UserError(f"--min-confidence must be from 0 to 1, not {min_confidence}")
 
 
 def predict(
     model: str | Path,
-    data: str | Path,
+    data: str | Path | Iterable[Any],
     *,
     min_confidence: float = 0,
+    top_k: int = 1,
     text_columns: Sequence[str] | None = None,
+    encoding: str | None = None,
     device: str | None = None,
     precision: str = "auto",
 ) -> Iterator[Prediction]:
-    """An answer for each photo of a folder, or for each row of a CSV file, in order and as they are made."""
-    data, predictor = Path(data), load_predictor(Path(model), exact(device, precision))
-    match(predictor.about, Path(model), data, text_columns, None)
-    if predictor.about.kind == "photos":
-        return answers(predictor, stream_images(data) if data.is_dir() else [data], min_confidence)
-    if data.is_file():  # read it through once, so that a fault near its end is found before the first answer
-        sum(1 for _ in read_rows(data, predictor.about.text_columns, None))
-    return answers(predictor, read_rows(data, predictor.about.text_columns, None), min_confidence)
+    """An answer for each photo, row or item of a list, in order and as they are made."""
+    require_share(min_confidence)
+    predictor = load_predictor(Path(model), device, precision)
+    classes = len(predictor.about.classes)
+    if not 1 <= top_k <= classes:
+        raise UserError(f"--top-k must be from 1 to {classes}, the number of classes in {model}")
+    if isinstance(data, str | Path):
+        match(predictor.about, model, Path(data), encoding, text_columns)
+        data = stream_inputs(Path(data), predictor.about, encoding)
+    return answers(predictor, data, min_confidence, top_k)
+
+
+def percent(flags: np.ndarray) -> float | None:
+    return 100 * float(flags.mean()) if len(flags) else None
+
+
+def calibration_error(confidences: np.ndarray, right: np.ndarray) -> float:
+    """The mean gap between confidence and accuracy over ten bins of confidence, in points."""
+    gaps, _ = np.histogram(confidences, 10, (0, 1), weights=confidences - right)
+    return 100 * float(np.abs(gaps).sum() / len(right))
 
 
 def test(
     model: str | Path,
     data: str | Path,
     *,
+    min_confidence: float = 0,
     text_columns: Sequence[str] | None = None,
     label_column: str | None = None,
+    encoding: str | None = None,
     device: str | None = None,
     precision: str = "auto",
 ) -> Tested:
-    """Score a model on labelled photos or texts. Rows without a label are passed over."""
-    data, predictor = Path(data), load_predictor(Path(model), exact(device, precision))
-    match(predictor.about, Path(model), data, text_columns, label_column)
-    examples = [(item, label) for item, label in zip(*read_labelled(data, predictor.about), strict=True) if label]
-    if not examples:
+    """Score a model on labelled photos or texts. Those without a label are passed over."""
+    require_share(min_confidence)
+    predictor = load_predictor(Path(model), device, precision)
+    match(predictor.about, model, as_path(data), encoding, text_columns, label_column)
+    inputs, labels = read_labelled(Path(data), predictor.about, encoding)
+    if not any(labels):
         raise UserError(f"{data} has no label to test on")
-    inputs, labels = zip(*examples, strict=True)
-    add_classes(list(predictor.about.classes), labels, data)  # refuses another spelling of a known class
-    _, given, confidences = zip(*answers(predictor, inputs), strict=True)
-    pairs = list(zip(labels, given, strict=True))
-    confusion = Counter(pairs)
-    counts: dict[str, int] = dict(sorted(Counter(labels).items()))
+    add_classes(list(predictor.about.classes), labels, data)  # refuses another spelling of one
+    predictions = list(answers(predictor, itertools.compress(inputs, labels)))
+    truth = np.array([label for label in labels if label], dtype=object)
+    guesses = np.array([prediction.label for prediction in predictions], dtype=object)
+    confidences = np.array([prediction.confidence for prediction in predictions])
+    unknown = set(truth) - set(predictor.about.classes)
+    known = np.array([label not in unknown for label in truth])
+
+    coverage = {}
+    for least in sorted({*THRESHOLDS, min_confidence}):
+        answered = confidences >= least
+        right = percent((guesses == truth)[answered])
+        coverage[least] = Coverage(percent(answered[known]), right, percent(~answered[~known]))
+    given = np.where(confidences >= min_confidence, guesses, "")
+    hits = Counter(truth[given == np.where(known, truth, "")])
+    counts = sorted(Counter(truth).items())
     return Tested(
-        accuracy=100 * sum(confusion[label, label] for label in counts) / len(labels),
-        per_class={label: (100 * confusion[label, label] / count, count) for label, count in counts.items()},
-        confusion=confusion,
-        unknown=sorted(set(counts) - set(predictor.about.classes)),
-        calibration_error=100 * classifier.calibration_error(confidences, [true == answer for true, answer in pairs]),
+        accuracy=100 * hits.total() / len(truth),
+        per_class={name: (100 * hits[name] / count, count) for name, count in counts},
+        confusion=Counter(zip(truth, given, strict=True)),
+        unknown=sorted(unknown),
+        calibration_error=calibration_error(confidences, guesses == truth),
+        coverage=coverage,
     )
 
 
-test.__test__ = False  # type: ignore[attr-defined]  # so that pytest does not collect it from a user's tests
+test.__test__ = False  # type: ignore[attr-defined]  # or pytest would collect it from users' tests
+
+
+def suggest(
+    model: str | Path | None,
+    data: str | Path,
+    *,
+    count: int = 20,
+    encoder: str | None = None,
+    text_columns: Sequence[str] | None = None,
+    label_column: str | None = None,
+    encoding: str | None = None,
+    device: str | None = None,
+    precision: str = "auto",
+) -> tuple[About, list[tuple[Any, str]]]:
+    """The rows or photos to label next, each with its reason. None of them has a label yet."""
+    from beyond.suggestions import choose
+
+    path = as_path(data)
+    if model and encoder:
+        raise UserError("--encoder has no effect with a model, which keeps its first encoder")
+    if model:
+        learner = Classifier.load(model, device=device, precision=precision)
+    else:
+        about = About(kind_in(path, encoding, bool(text_columns)), "")
+        learner = Classifier(encoder, device=device, precision=precision).start(about)
+    match(learner.about_, model, path, encoding, text_columns, label_column)
+
+    labelled = learner.examples_.take(learner.examples_.labels >= 0)
+    done = set(labelled.keys.tolist())
+    heap = {}
+    for item in stream_inputs(path, learner.about_, encoding):
+        content = item.text if isinstance(item, Row) else item
+        if isinstance(item, Row) and item.label:
+            done.add(key_of(content))
+        elif content:
+            heap[key_of(content)] = (item, content)
+    keys = sorted(heap.keys() - done)[:MAX_UNLABELLED]
+    if not keys:
+        raise UserError(f"{data} holds nothing that still needs a label")
+    vectors = encode(learner.features_, [heap[key][1] for key in keys])
+    confidences = learner.scorer_.confidences(vectors) if model else vectors[:, :0]
+    known = labelled.vectors.float().view(-1, vectors.shape[1])
+    chosen = choose(vectors, confidences, known, count)
+    return learner.about_, [(heap[keys[row]][0], reason) for row, reason in chosen]

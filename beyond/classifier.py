@@ -1,119 +1,269 @@
-"""A classifier that learns in instalments and keeps no example: a mean for each class, and for texts one covariance.
+"""The classifier of `beyond learn`: a function from vectors and their labels to confidences.
 
-It answers the class whose mean is nearest by cosine. Photos stay in the encoder's own space, so no class is touched by
-another's examples. Texts are centred and partly whitened first, and the unlabelled ones help to place the means.
+It is fitted from nothing at each call, so the order in which examples came cannot matter:
+1. The vectors are centred among the classes, and scaled to length 1.
+2. The examples of a class that has few are moved towards the class's name, and towards the
+   unlabelled vectors that its label spreads to. Those never become examples themselves.
+3. A class's score is a kernel ridge regression on the examples, plus the cosine to their mean.
+4. Held-out examples turn scores into confidences, with one more outcome: "none of the classes".
+
+The constants were chosen on validation data of five sets of texts and two of photos.
 """
 
-from collections.abc import Callable
+import math
 from typing import NamedTuple
 
-import numpy as np
 import torch
 import torch.nn.functional as F
-from numpy.typing import ArrayLike
 from torch import Tensor
 
-SHARPNESS = torch.logspace(0, 2.5, 51, dtype=torch.float64)  # the factors from a cosine to a logit that are tried
-SPREADING = 30  # that factor while labels are spread to unlabelled texts
+LOCALITY = 2.5  # how fast the kernel falls with the cosine
+RIDGE = 0.1
+MEAN_WEIGHT = 0.5  # of the cosine to a class's mean, beside the regression
+PULL = 1.5  # how far a class's only example moves to its name or its neighbours; its length is 1
+FEW = 5  # from this many labels on, unlabelled data moves a class only if it is seen to help
+NEIGHBOURS = 10
+LANDMARKS = 3000  # the most examples that an input is compared with
 FOLDS = 10
-NOISE = 1  # how far a class's examples scatter, against how far classes lie apart: a ratio of variances
+HELD_OUT = 2000  # folds are held out until there are this many answers
 
 
-class Classifier(NamedTuple):
-    sums: Tensor  # (K, D) of each class's unit-length features
-    counts: Tensor  # (K,), in which an unlabelled text counts for less than a labelled one
-    moments: Tensor | None  # texts only: the sum of x x^T over every text, where x is the features and then a 1
-    losses: Tensor  # the log loss of every example that has been held out so far, at each SHARPNESS
+class Scorer(NamedTuple):
+    centre: Tensor  # (D,)
+    landmarks: Tensor  # (M, D)
+    kernel_weights: Tensor  # (M, K)
+    mean_weights: Tensor  # (D, K)
+    sharpness: float = 1.0  # the factor from a score to a logit
+    threshold: float = 0.0  # the score of "none of the classes"
+    ceiling: float = 1.0  # the highest confidence that there is evidence for
+
+    def scores(self, vectors: Tensor) -> Tensor:
+        points = F.normalize(vectors - self.centre)
+        return kernel(points, self.landmarks) @ self.kernel_weights + points @ self.mean_weights
+
+    def confidences(self, vectors: Tensor) -> Tensor:
+        """(N, K). What a row lacks of 1 is the chance that its input is of no known class."""
+        scores = F.pad(self.scores(vectors), (0, 1), value=self.threshold)
+        shares = (self.sharpness * scores).softmax(dim=1)[:, :-1]
+        return shares * (self.ceiling / shares.amax(dim=1, keepdim=True)).clamp(max=1)
 
 
-def empty(size: int, *, texts: bool) -> Classifier:
-    nothing = torch.zeros(0, size, dtype=torch.float64)
-    prior = 2 * (SHARPNESS / 20).log().square()  # until there are held-out examples, the sharpness is 20
-    return Classifier(nothing, nothing[:, 0], nothing.new_zeros(size + 1, size + 1) if texts else None, prior)
+class Graph(NamedTuple):
+    """The unlabelled vectors, each linked to its nearest."""
+
+    vectors: Tensor  # (U, D)
+    links: Tensor  # (U, U), sparse
+    trust: float  # from 0 to 1
 
 
-def whitening(model: Classifier) -> Tensor:
-    """(D, D). It damps only the directions in which texts vary most, and less so while there are few texts."""
-    size = model.sums.shape[1]
-    if model.moments is None:
-        return torch.eye(size, dtype=torch.float64)
-    count = model.moments[-1, -1]
-    mean = model.moments[-1, :-1] / count
-    variances, axes = torch.linalg.eigh(model.moments[:-1, :-1] / count - mean.outer(mean))
-    return axes / (variances + variances.mean() * (5 + size / count) + 1e-9).sqrt()
+def kernel(points: Tensor, landmarks: Tensor) -> Tensor:
+    return (LOCALITY * (points @ landmarks.T - 1)).exp()
 
 
-def cosines(model: Classifier, matrix: Tensor, whitened: Tensor) -> Tensor:
-    """(N, K), between whitened features and the classes' means."""
-    means = model.sums / model.counts[:, None] @ matrix
-    # Texts are centred among the classes. The mean of all texts would lie on top of a class that has most of them.
-    centre = 0 if model.moments is None else means.mean(dim=0)
-    # The noise in a mean of few examples lowers every cosine to it, and a rare class would never win. Make up for it.
-    return F.normalize(whitened - centre) @ F.normalize(means - centre).T * (1 + NOISE / model.counts).sqrt()
+def class_means(vectors: Tensor, labels: Tensor) -> Tensor:
+    counts = labels.bincount()
+    sums = vectors.new_zeros(len(counts), vectors.shape[1]).index_add_(0, labels, vectors)
+    return sums / counts[:, None]
 
 
-def add(model: Classifier, features: Tensor, labels: Tensor, matrix: Tensor) -> Classifier:
-    """Add the labelled rows to their classes' means, and then share out the rows whose label is -1.
+def places_in_class(labels: Tensor) -> Tensor:
+    """0 for the first row of each class, 1 for its second, and so on."""
+    in_order, rows = labels.sort(stable=True)
+    places = torch.arange(len(labels)) - torch.searchsorted(in_order, in_order)
+    return places[rows.argsort()]
 
-    Those may belong to any class, old or new, in any proportions: the proportions are estimated along with the means.
+
+# What stands in for more labels
+
+
+def name_directions(names: Tensor, means: Tensor) -> Tensor:
+    """(K, D): where each name points. Names that say nothing of their examples count for 0."""
+    directions = F.normalize(names - names.mean(dim=0))
+    agreement = F.cosine_similarity(directions, means).mean()
+    by_chance = 0.12 / len(names) ** 0.5
+    return directions * ((agreement - by_chance) / 0.08).clamp(0, 1)
+
+
+def resemblance(vectors: Tensor, unlabelled: Tensor) -> float:
+    """1 if the labelled vectors could have been drawn from the unlabelled ones, down to 0.
+
+    Unlabelled data that lacks most of the known classes would pull those into what it does hold.
+    It gives itself away: the labelled vectors are more isolated in it than its own members are.
+    """
+    own_cosines, own_nearest = (unlabelled @ unlabelled.T).fill_diagonal_(-1).topk(NEIGHBOURS)
+    cosines, nearest = (vectors @ unlabelled.T).topk(NEIGHBOURS)
+    radius = 1.0001 - own_cosines.mean(dim=1)  # (U,) how far a member's neighbours are
+    usual = radius / radius[own_nearest].mean(dim=1)
+    isolation = (1.0001 - cosines.mean(dim=1)) / radius[nearest].mean(dim=1)
+    share = (usual > isolation[:, None]).float().mean()  # a half, if they were drawn from it
+    return float(((share - 0.25) / 0.15).clamp(0, 1))
+
+
+def links_to_nearest(cosines: Tensor) -> Tensor:
+    largest, nearest = cosines.topk(NEIGHBOURS)
+    return torch.zeros_like(cosines).scatter_(1, nearest, largest.clamp(min=0) ** 3)
+
+
+def build_graph(vectors: Tensor, unlabelled: Tensor) -> Graph | None:
+    """None if the unlabelled vectors are too few, or are not to be trusted."""
+    if len(unlabelled) <= NEIGHBOURS:
+        return None
+    trust = resemblance(vectors[:LANDMARKS], unlabelled)
+    if trust == 0:
+        return None
+    nodes = F.normalize(unlabelled - unlabelled.mean(dim=0))
+    links = links_to_nearest((nodes @ nodes.T).fill_diagonal_(-1))
+    links = links + links.T
+    scale = (links.sum(dim=1) + 1e-9).rsqrt()
+    return Graph(unlabelled, (scale[:, None] * links * scale).to_sparse(), trust)
+
+
+def neighbour_directions(graph: Graph, means: Tensor, centre: Tensor) -> Tensor:
+    """(K, D): where the unlabelled vectors lie that each class's label spreads to.
+
+    A label fades at each link, so hardly any reaches a group that has no label of its own.
+    """
+    points = F.normalize(graph.vectors - centre)
+    cosines = F.normalize(means) @ points.T  # (K, U)
+    sources = F.normalize(links_to_nearest(cosines), p=1).T
+    reach = sources
+    for _ in range(20):
+        reach = sources + 0.95 * (graph.links @ reach)
+    reach = reach * F.normalize(reach, p=1)  # a vector that classes contest counts for less
+    reach = reach * (20 * cosines.T).softmax(dim=1)  # as does one that lies nearer another class
+    return graph.trust * F.normalize(reach.T @ points)
+
+
+# Fitting
+
+
+def regress(points: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
+    """Kernel ridge regression onto one-hot labels: the landmarks (M, D), and weights (M, K)."""
+    if len(points) <= LANDMARKS:
+        system = kernel(points, points) + RIDGE * torch.eye(len(points))
+        return points, torch.linalg.solve(system, F.one_hot(labels).float())
+    # Nystrom's form: every example is fitted, but by the weights of only some.
+    landmarks = points[places_in_class(labels).argsort(stable=True)[:LANDMARKS]]
+    system = (RIDGE * kernel(landmarks, landmarks) + 1e-3 * torch.eye(LANDMARKS)).double()
+    targets = system.new_zeros(int(labels.max()) + 1, LANDMARKS)
+    for rows in torch.arange(len(points)).split(2000):
+        similarities = kernel(points[rows], landmarks).double()
+        system += similarities.T @ similarities
+        targets.index_add_(0, labels[rows], similarities)
+    return landmarks, torch.linalg.solve(system, targets.T).float()
+
+
+def fit_scorer(
+    vectors: Tensor, labels: Tensor, names: Tensor | None, graph: Graph | None, bold: bool
+) -> Scorer:
+    """Steps 1 to 3. With `bold`, unlabelled vectors also move classes that have many labels."""
+    counts = labels.bincount()[:, None]  # (K, 1)
+    centre = class_means(vectors, labels).mean(dim=0)
+    if len(counts) == 1:  # a lone class would lie on its own centre
+        centre = torch.zeros_like(centre)
+    points = F.normalize(vectors - centre)
+
+    if names is not None:
+        shifts = name_directions(names, class_means(points, labels)) / counts
+        points = F.normalize(points + PULL * shifts[labels])
+    if graph is not None:
+        weights = 1 / counts.sqrt() if bold else (counts < FEW) / counts**2
+        shifts = neighbour_directions(graph, class_means(points, labels), centre) * weights
+        points = F.normalize(points + PULL * shifts[labels])
+
+    landmarks, kernel_weights = regress(points, labels)
+    mean_weights = MEAN_WEIGHT * F.normalize(class_means(points, labels)).T
+    boost = (1 + 4 / counts.T).sqrt()  # few examples give low scores, and would never win
+    return Scorer(centre, landmarks, kernel_weights * boost, mean_weights * boost)
+
+
+def hold_out(
+    vectors: Tensor,
+    labels: Tensor,
+    folds: Tensor,
+    names: Tensor | None,
+    graph: Graph | None,
+    bold: bool = False,
+) -> tuple[Tensor, Tensor]:
+    """The scores (H, K) of examples under scorers that were fitted without them, and the labels."""
+    scores = torch.zeros(0, int(labels.max()) + 1)
+    truth = labels[:0]
+    for fold in folds[folds >= 0].unique():
+        if len(truth) < HELD_OUT:
+            rest = folds != fold
+            held = torch.where(folds == fold)[0][:HELD_OUT]
+            scorer = fit_scorer(vectors[rest], labels[rest], names, graph, bold)
+            scores = torch.cat([scores, scorer.scores(vectors[held])])
+            truth = torch.cat([truth, labels[held]])
+    return scores, truth
+
+
+def clearly_better(new_scores: Tensor, scores: Tensor, truth: Tensor) -> bool:
+    """Whether more answers turn right than chance would explain, with no class the worse."""
+    gains = (new_scores.argmax(dim=1) == truth).float() - (scores.argmax(dim=1) == truth).float()
+    by_chance = 1.5 * gains.abs().sum().sqrt()
+    return bool(gains.sum() > by_chance and truth.bincount(gains).min() >= 0)
+
+
+def calibrate(scores: Tensor, truth: Tensor) -> tuple[float, float, float]:
+    """Step 4: the sharpness, the threshold and the ceiling, from held-out scores."""
+    count, classes = scores.shape
+    best = scores.amax(dim=1)
+    if classes == 1:  # uncentred scores are all high, and only their spread tells
+        threshold = float(best.mean() - 3 * best.std(correction=0))
+        usual = 8.0
+    else:
+        threshold = float(best.sum() + 1) / (count + 2) / 2  # half of a typical best score
+        usual = 2 * math.log(classes + 1)  # cautious: it stands alone if nothing is held out
+    scores = F.pad(scores, (0, 1), value=threshold)
+    doubt = 0.5 / (count + 2)  # after Platt: a few right answers do not prove certainty
+
+    def loss(sharpness: Tensor) -> Tensor:
+        prior = (sharpness / usual).log() ** 2
+        logits = sharpness * scores
+        return prior + F.cross_entropy(logits, truth, reduction="sum", label_smoothing=doubt)
+
+    sharpness = float(min(usual * torch.logspace(-1, 1.5, 51), key=loss))
+
+    # No answer is surer than the surest third of these were right. Two made-up answers start the
+    # count; standing out among many classes is some evidence in itself.
+    confidences, answers = (sharpness * scores).softmax(dim=1)[:, :-1].max(dim=1)
+    surest = (answers == truth)[confidences.topk(count // 3).indices]
+    ceiling = (int(surest.sum()) + 2 * max(0.75, 1 - 1.25 / classes)) / (len(surest) + 2)
+    return sharpness, threshold, ceiling
+
+
+def fit(
+    vectors: Tensor, labels: Tensor, names: Tensor | None = None, typical: Tensor | None = None
+) -> tuple[Scorer, Tensor]:
+    """A scorer for unit vectors (N, D), and which of the held-out answers were right.
+
+    `labels` are 0 to K-1, or -1 for none. `names` (K, D) are the vectors of the classes' names.
+    Only rows that are `typical` are held out, and never a class's only example.
     """
     known = labels >= 0
-    sums = model.sums.index_add(0, labels[known], features[known])
-    counts = model.counts + labels[known].bincount(minlength=len(sums))
-    unlabelled, result = features[~known], model._replace(sums=sums, counts=counts)
-    whitened, log_shares = unlabelled @ matrix, torch.zeros_like(counts)
-    for _ in range(5 if len(unlabelled) else 0):
-        beliefs = (SPREADING * cosines(result, matrix, whitened) + log_shares).softmax(dim=1)
-        sizes = beliefs.sum(dim=0)
-        log_shares = (sizes + 1).log()
-        weights = beliefs * (30 / sizes).clamp(max=0.3)  # a text is worth 0.3 of a label, and all of a class's 30
-        result = model._replace(sums=sums + weights.T @ unlabelled, counts=counts + weights.sum(dim=0))
-    return result
+    unlabelled = vectors[~known]
+    vectors = vectors[known]
+    labels = labels[known]
+    folds = places_in_class(labels) % FOLDS
+    folds[labels.bincount()[labels] == 1] = -1
+    if typical is not None:
+        folds[~typical[known]] = -1
 
+    graph = build_graph(vectors, unlabelled) if labels.max() > 0 else None
+    scores, truth = hold_out(vectors, labels, folds, names, graph)
+    bold = False
+    if graph is not None and len(truth):
+        bold_scores, _ = hold_out(vectors, labels, folds, names, graph, bold=True)
+        bold = clearly_better(bold_scores, scores, truth)
+        scores = bold_scores if bold else scores
+    scorer = fit_scorer(vectors, labels, names, graph, bold)
+    right = scores.argmax(dim=1) == truth
 
-def learn(
-    model: Classifier, features: Tensor, labels: Tensor, classes: int, *, hold_out: bool = True
-) -> tuple[Classifier, Tensor]:
-    """One instalment, after which there are `classes` classes. Also returns which held-out examples were right.
-
-    The k-th labelled example of every class is held out together, and past ten of them every tenth. A new class's only
-    example is never held out. The held-out answers give the estimate of accuracy, and calibrate the confidence.
-    """
-    features, new = F.normalize(features.double()), classes - len(model.counts)
-    model = model._replace(sums=F.pad(model.sums, (0, 0, 0, new)), counts=F.pad(model.counts, (0, new)))
-    if model.moments is not None:
-        extended = F.pad(features, (0, 1), value=1)
-        model = model._replace(moments=model.moments + extended.T @ extended)
-    matrix, folds = whitening(model), torch.full_like(labels, -1)
-    for label in labels[labels >= 0].unique().tolist():
-        rows = (labels == label).nonzero()[:, 0]
-        if len(rows) > 1 or model.counts[label] > 0:
-            folds[rows] = torch.arange(len(rows)) % FOLDS
-
-    losses, right = model.losses, [torch.zeros(0, dtype=torch.bool)]
-    for fold in range(int(folds.max()) + 1 if hold_out and classes > 1 else 0):
-        out = folds == fold
-        without = add(model, features[~out], labels[~out], matrix)
-        scores = cosines(without, matrix, features[out] @ matrix)
-        right.append(scores.argmax(dim=1) == labels[out])
-        doubt = 0.2 / (2 + int((folds >= 0).sum()))  # after Platt scaling: a few right answers don't prove certainty
-        each = [F.cross_entropy(s * scores, labels[out], reduction="sum", label_smoothing=doubt) for s in SHARPNESS]
-        losses = losses + torch.stack(each)
-    return add(model, features, labels, matrix)._replace(losses=losses), torch.cat(right)
-
-
-def forget(model: Classifier, label: int) -> Classifier:
-    kept = torch.arange(len(model.counts)) != label
-    return model._replace(sums=model.sums[kept], counts=model.counts[kept])
-
-
-def probabilities(model: Classifier) -> Callable[[Tensor], Tensor]:
-    """A function from features (N, D) to the probability of each class (N, K)."""
-    matrix, sharpness = whitening(model), SHARPNESS[model.losses.argmin()]
-    return lambda features: (sharpness * cosines(model, matrix, F.normalize(features.double()) @ matrix)).softmax(dim=1)
-
-
-def calibration_error(confidence: ArrayLike, right: ArrayLike) -> float:
-    """The mean gap between confidence and accuracy, over ten bins of confidence."""
-    gaps, _ = np.histogram(confidence, 10, (0, 1), weights=np.subtract(confidence, right))
-    return float(np.abs(gaps).sum() / np.size(right))
+    if labels.max() == 0:  # one class cannot be mistaken for another
+        right = right[:0]
+        if not len(truth):
+            scores = scorer.scores(vectors)
+            truth = labels
+    sharpness, threshold, ceiling = calibrate(scores, truth)
+    return scorer._replace(sharpness=sharpness, threshold=threshold, ceiling=ceiling), right

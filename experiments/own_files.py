@@ -1,140 +1,316 @@
-"""How well `python -m beyond learn` does on streams like a user's. Its own encoders and classifier are measured.
+"""How well `python -m beyond` does with its own encoders and classifier. A JSON line a figure.
 
-    python -m experiments.own_files photos     # CUB's 50 test classes in five steps, from 5 photos each
-    python -m experiments.own_files months     # six skewed months of DBpedia
+    python -m experiments.own_files texts photos months encoders > docs/own-files.jsonl
 
-`photos` downloads nothing: it reads class folders from cub/test or cub2010/test in the data folder.
-Each stream is drawn ten times from features that are computed once. The figures are means and standard deviations.
+texts, photos   accuracy beside logistic regression, harm by unlabelled data, confidence, `suggest`
+months          six skewed months of DBpedia, beside the same rows in one file
+encoders        accuracy and speed of some encoders of texts, always on validation data
+
+CLINC150 and the photos are not downloaded: docs/your-files.md says where they are looked for.
 """
 
-from argparse import Namespace
-from collections import defaultdict
+import json
+import time
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import cache
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 from numpy.random import Generator, default_rng
+from sklearn.linear_model import LogisticRegression
 from torch import Tensor
 
+import harness
 from beyond import classifier
-from beyond.features import DEFAULTS, PhotoFeatures
-from common import TEST_ROWS, TRAIN_ROWS, groups
-from harness import flags, text_sets
-from harness.colour_sets import COPIES
-from harness.device import Compute, choose_compute
-from harness.encoder import Encoder, remembering
+from beyond.api import calibration_error
+from beyond.estimator import Classifier, in_words
+from beyond.examples import MAX_UNLABELLED
+from beyond.features import DEFAULTS, encode, load_features
+from beyond.suggestions import choose
+from harness import flag, text_sets
+from harness.device import choose_compute, describe
 from harness.files import cached, digest
 from harness.image_files import list_images
-from harness.messages import UserError, progress, run_command
+from harness.image_sets import class_folder
+from harness.text_files import read_texts
 
-Data = tuple[Tensor, np.ndarray]  # features and their classes
+SETS = {"texts": ("clinc150", "dbpedia", "agnews", "yahoo", "yelp"), "photos": ("cub", "cifar100")}
+ENCODERS = (
+    DEFAULTS["texts"],
+    "sentence-transformers/all-MiniLM-L6-v2",
+    "sentence-transformers/all-mpnet-base-v2",
+)
+POOLS = ("same classes", "half unknown", "only unknown", "skewed", "off-topic")
+LABELS_BY_MONTH = ((5, 5, 5, 5), (5, 5, 5, 1), (5, 5, 1), (), (5, 3, 1), ())  # of each new class
 
-LABELS_BY_MONTH = ((5, 5, 5, 5), (5, 5, 5, 1), (5, 5, 1), (), (5, 3, 1), ())  # for each class that the month brings
-MONTH, POOL = 400, 3000  # unlabelled texts a month, and how many training rows they are drawn from
+Figures = dict[str, Any]
 
 
-def scores(model: classifier.Classifier, features: Tensor, labels: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Each example's confidence, and whether its answer is right."""
-    confidence, answers = classifier.probabilities(model)(features).max(dim=1)
-    return confidence.numpy(), answers.numpy() == labels
+@dataclass(frozen=True)
+class Settings(harness.RunSettings):
+    """Measuring"""
+
+    parts: tuple[Literal["texts", "photos", "months", "encoders"], ...] = flag(
+        (), "what to measure", positional=True
+    )
+    split: Literal["test", "validation"] = flag("test", "what is scored")
+    draws: int = flag(5, "of the labelled examples")
+    rows: int = flag(3000, "to draw from in each of Zhang's sets; half as many are scored")
 
 
-def doubt(model: classifier.Classifier, features: Tensor, labels: np.ndarray) -> dict[str, float]:
-    """What --min-confidence does while some classes have not been learnt."""
-    (confidence, right), known, figures = scores(model, features, labels), labels < len(model.counts), {}
-    for least in (0.5, 0.8, 0.9):
-        answered = confidence >= least
-        figures[f"from {least}: known classes answered"] = answered[known].mean()
-        figures[f"from {least}: of those, right"] = right[known & answered].mean()
-        figures[f"from {least}: unseen classes left blank"] = 1 - answered[~known].mean()
+class Data(NamedTuple):
+    train: Tensor  # (N, D)
+    labels: Tensor  # (N,)
+    test: Tensor  # (T, D)
+    truth: Tensor  # (T,)
+    names: Tensor | None  # (K, D)
+    out_of_scope: Tensor | None = None
+
+
+def read_set(name: str, settings: Settings) -> tuple[list[tuple[Any, str]], list[tuple[Any, str]]]:
+    """The inputs and class names to learn from, and those to score."""
+    split = settings.split.replace("validation", "val")
+    if name == "clinc150":
+        files = [settings.data_dir / name / f"{part}.csv" for part in ("train", split)]
+        train, test = (list(zip(*read_texts(f, ["text"], "label"), strict=True)) for f in files)
+        return sorted(train, key=digest)[: 5 * settings.rows], test
+    if name in SETS["photos"]:
+        home = class_folder(name, settings.data_dir) or settings.data_dir / name
+        rows = [(path, path.parent.name) for path in list_images(home / split)]
+        return rows[::2], rows[1::2]
+    folder = text_sets.locate(name, "train", settings.data_dir).parent
+    names = (folder / "classes.txt").read_text().splitlines()
+
+    def sample(part: str, size: int) -> list[tuple[Any, str]]:
+        rows, _ = text_sets.sample(name, part, size, settings.data_dir, settings.cache_dir)
+        return [(text, names[label]) for text, label in rows]
+
+    scored = settings.rows // 2
+    rows = sample("train", settings.rows + scored)
+    return rows[scored:], sample("test", scored) if split == "test" else rows[:scored]
+
+
+@cache
+def load(name: str, settings: Settings, encoder: str | None = None) -> Data:
+    kind = "photos" if name in SETS["photos"] else "texts"
+    source = encoder or DEFAULTS[kind]
+    compute = choose_compute(settings.device, settings.precision)
+
+    def vectors(inputs: Sequence[Any]) -> Tensor:
+        path = settings.cache_dir / f"own-files-{digest(source, compute.bf16, inputs)}.pt"
+        return cached(path, lambda: encode(load_features(kind, source, compute), inputs))
+
+    train, test = read_set(name, settings)
+    classes = sorted({label for _, label in train})
+    tensors = []
+    for rows in (train, test):
+        tensors.append(vectors([item for item, _ in rows]))
+        tensors.append(torch.tensor([classes.index(label) for _, label in rows]))
+    names = vectors([in_words(label) for label in classes]) if kind == "texts" else None
+    data = Data(tensors[0], tensors[1], tensors[2], tensors[3], names)
+    if name == "clinc150":
+        path = settings.data_dir / name / f"oos_{settings.split.replace('validation', 'val')}.csv"
+        return data._replace(out_of_scope=vectors(read_texts(path, ["text"], "label")[0]))
+    return data
+
+
+def draw(data: Data, shots: int, rng: Generator) -> tuple[Tensor, Tensor]:
+    """The rows of `shots` examples of each class, and the other rows."""
+    rows = torch.from_numpy(rng.permutation(len(data.labels)))
+    is_drawn = classifier.places_in_class(data.labels[rows]) < shots
+    return rows[is_drawn], rows[~is_drawn]
+
+
+def fit(data: Data, rows: Tensor, pool: Tensor | None = None) -> tuple[classifier.Scorer, Tensor]:
+    """The classes are those that `rows` have, in their order."""
+    classes, labels = data.labels[rows].unique(return_inverse=True)
+    pool = data.train[:0] if pool is None else pool[:MAX_UNLABELLED]
+    vectors = torch.cat([data.train[rows], pool])
+    names = None if data.names is None else data.names[classes]
+    return classifier.fit(vectors, F.pad(labels, (0, len(pool)), value=-1), names)
+
+
+def right(data: Data, rows: Tensor, pool: Tensor | None = None) -> Tensor:
+    """Which of the answers to the test examples are right."""
+    scorer, _ = fit(data, rows, pool)
+    answers = data.labels[rows].unique()[scorer.scores(data.test).argmax(dim=1)]
+    return (answers == data.truth).double()
+
+
+def accuracy(data: Data, shots: int, rng: Generator) -> Figures:
+    rows, others = draw(data, shots, rng)
+    regression = LogisticRegression(C=100, max_iter=1000)  # its default of 1 is much worse here
+    regression.fit(data.train[rows], data.labels[rows])
+    scorer, held_out = fit(data, rows, data.train[others])
+    confidences, answers = scorer.confidences(data.test).max(dim=1)
+    is_right = (answers == data.truth).double()
+    figures = {
+        "logistic regression": regression.score(data.test, data.truth),
+        "labels alone": right(data._replace(names=None), rows).mean(),
+        "with unlabelled": right(data._replace(names=None), rows, data.train[others]).mean(),
+        "with names": right(data, rows).mean(),
+        "with both": is_right.mean(),
+        "estimate": held_out.double().mean(),
+        "confidence": confidences.mean(),
+        "calibration error": calibration_error(confidences.numpy(), is_right.numpy()) / 100,
+        "answered at 0.8": (confidences >= 0.8).double().mean(),
+        "answered and right at 0.8": (is_right * (confidences >= 0.8)).mean(),
+    }
+    if data.out_of_scope is not None:
+        outside = scorer.confidences(data.out_of_scope).amax(dim=1)
+        figures["out of scope blank"] = (outside < confidences.quantile(0.05)).double().mean()
     return figures
 
 
-def photo_stream(data: Data, rng: Generator) -> dict[str, float]:
-    features, labels = data[0], rng.permutation(data[1].max() + 1)[data[1]]
-    learnt = np.stack([rng.permutation(rows)[:5] for rows in groups(labels)])
-    rest, model = np.setdiff1d(np.arange(len(labels)), learnt), classifier.empty(features.shape[1], texts=False)
-    for step, part in enumerate(np.array_split(learnt, 5), 1):
-        rows = part.flatten()
-        model, _ = classifier.learn(model, features[rows], torch.from_numpy(labels[rows]), labels[rows].max() + 1)
-        if step == 3:
-            figures = doubt(model, features[rest], labels[rest])
-    confidence, right = scores(model, features[rest], labels[rest])
-    return {"accuracy": right.mean(), "calibration error": classifier.calibration_error(confidence, right)} | figures
+def harm(data: Data, shots: int, rng: Generator, pool: str, off_topic: Tensor) -> Figures:
+    """The change that unlabelled data makes. Only the known classes are scored."""
+    rows, others = draw(data, shots, rng)
+    ranks = torch.from_numpy(rng.permutation(int(data.labels.max()) + 1))
+    is_known = ranks < (len(ranks) // 2 if "unknown" in pool else len(ranks))
+    rows = rows[is_known[data.labels[rows]]]
+    if pool == "only unknown":
+        others = others[~is_known[data.labels[others]]]
+    if pool == "skewed":  # by Zipf's law
+        chances = 1 / (1 + ranks[data.labels[others]])
+        others = others[torch.from_numpy(rng.random(len(others))) < chances]
+    unlabelled = off_topic if pool == "off-topic" else data.train[others]
+    changes = right(data, rows, unlabelled) - right(data, rows)
+    by_class = classifier.class_means(changes[:, None], data.truth)[is_known]
+    return {
+        "change": changes[is_known[data.truth]].mean(),
+        "worst class": by_class.min(),
+        "classes that lose over 5": (by_class < -0.0501).double().mean(),
+    }
 
 
-def month_stream(train: Data, test: Data, rng: Generator) -> dict[str, float]:
-    """A class has labels only in its first month, and goes on coming. One with a single label is also rare."""
-    order, counts = rng.permutation(train[1].max() + 1), np.concatenate(LABELS_BY_MONTH).astype(int)
-    features, labels, truth = train[0], order[train[1]], order[test[1]]
-    unused = [list(rng.permutation(rows)) for rows in groups(labels)]
-    model, sums = classifier.empty(features.shape[1], texts=True), torch.zeros(len(counts), features.shape[1])
-    for month, new in enumerate(LABELS_BY_MONTH, 1):
-        old, known = len(model.counts), len(model.counts) + len(new)
-        labelled = np.array([unused[k].pop() for k in range(old, known) for _ in range(counts[k])], int)
-        shares = np.where(counts[:known] == 1, 0.02, 1 / (1 + rng.permutation(known)))  # Zipf's law, anew each month
-        sizes = rng.multinomial(MONTH, shares / shares.sum())
-        others = [unused[k].pop() for k in range(known) for _ in range(min(sizes[k], len(unused[k])))]
-        given = F.pad(torch.from_numpy(labels[labelled]), (0, len(others)), value=-1)
-        model, _ = classifier.learn(model, features[[*labelled, *others]], given, known)
-        sums.index_add_(0, given[: len(labelled)], features[labelled])
-        if month == 2:
-            figures = doubt(model, test[0], truth)
-    confidence, right = scores(model, test[0], truth)
-    frozen = (test[0] @ F.normalize(sums).T).argmax(dim=1).numpy() == truth  # as in baselines.py
-    parts = {"all": truth >= 0, "the first month's": truth < len(LABELS_BY_MONTH[0]), "rare": counts[truth] == 1}
-    sides = {"accuracy": right, "frozen": frozen}
-    result = {f"{side}, {name} classes": sides[side][rows].mean() for name, rows in parts.items() for side in sides}
-    return result | {"calibration error": classifier.calibration_error(confidence, right)} | figures
+def suggestions(data: Data, rng: Generator) -> Figures:
+    """20 labels for a heap of at most 20 classes, which then serves as the unlabelled data."""
+    classes = torch.from_numpy(rng.permutation(int(data.labels.max()) + 1)[:20])
+    heap = torch.where(torch.isin(data.labels, classes))[0]
+    vectors = data.train[heap]
+    chosen = {
+        "suggested": [row for row, _ in choose(vectors, vectors[:, :0], vectors[:0], 20)],
+        "random": rng.permutation(len(heap))[:20].tolist(),
+    }
+    figures = {}
+    for name, rows in chosen.items():
+        unlabelled = vectors[np.setdiff1d(range(len(heap)), rows)]
+        figures[name] = right(data, heap[rows], unlabelled)[torch.isin(data.truth, classes)].mean()
+    return figures
 
 
-@torch.no_grad()
-def bird_features(args: Namespace, compute: Compute) -> Data:
-    homes = [args.data_dir / str(name) / args.split.replace("validation", "val") for name in COPIES["cub"][2:]]
-    paths = list_images(next((home for home in homes if home.is_dir()), homes[0]))
+def months(data: Data, rng: Generator) -> Figures:
+    """A class has labels only in its first month. One with a single label is also rare."""
+    classes = [f"class {k:02}" for k in data.labels.unique().tolist()]
+    order = rng.permutation(len(classes))
+    unused = [rng.permutation(torch.where(data.labels == k)[0]).tolist() for k in order]
+    counts: list[int] = []
+    files = []
+    for new in LABELS_BY_MONTH:
+        rows = []
+        for k, count in enumerate(new, len(counts)):
+            rows += [(unused[k].pop(), classes[order[k]]) for _ in range(count)]
+        counts += new
+        shares = np.where(np.equal(counts, 1), 0.02, 1 / (1 + rng.permutation(len(counts))))
+        for k, size in enumerate(rng.multinomial(400, shares / shares.sum())):
+            rows += [(unused[k].pop(), "") for _ in range(min(size, len(unused[k]) - 5))]
+        files.append([(f"row {row}", label) for row, label in rows])
 
-    def encode() -> Tensor:
-        features = PhotoFeatures(DEFAULTS["photos"], compute)
-        return torch.cat([features(paths[i : i + 16]).cpu() for i in progress(range(0, len(paths), 16))])
+    def score(files: list[list[tuple[str, str]]]) -> Tensor:
+        model = Remembering(data, classes)
+        for rows in files:
+            model.partial_fit(*zip(*rows, strict=True))
+        return (model.scorer_.confidences(data.test).argmax(dim=1) == data.truth).double()
 
-    name = digest(DEFAULTS["photos"], compute.bf16, [(path.resolve(), path.stat().st_mtime_ns) for path in paths])
-    labels = np.unique([path.parent.name for path in paths], return_inverse=True)[1]
-    return cached(args.cache_dir / f"photos-{name}.pt", encode), labels
+    in_order = score(files)
+    is_rare = np.isin(data.truth, order[np.equal(counts, 1)])
+    return {
+        "months": in_order.mean(),
+        "months, rare classes": in_order[is_rare].mean(),
+        "backwards": score([*files[4::-1], files[5]]).mean(),
+        "one file": score([[row for rows in files for row in rows]]).mean(),
+        "labels alone": score([[row for rows in files for row in rows if row[1]]]).mean(),
+    }
 
 
-def dbpedia_features(args: Namespace, compute: Compute) -> list[Data]:
-    """Training rows, and the rows to score: the test set or, for validation, a sixth of those training rows."""
-    rows = text_sets.sample("dbpedia", "train", TRAIN_ROWS, args.data_dir, args.cache_dir)[0]
-    train = sorted(rows, key=lambda row: digest(row[0]))[:POOL]
-    if args.split == "test":
-        parts = [train, text_sets.sample("dbpedia", "test", TEST_ROWS, args.data_dir, args.cache_dir)[0]]
-    else:
-        parts = [train[POOL // 6 :], train[: POOL // 6]]
-    encode = remembering(Encoder(DEFAULTS["texts"], 128, compute), args.cache_dir)
-    return [(encode([text for text, _ in part]), np.array([label for _, label in part])) for part in parts]
+class Remembering(Classifier):
+    """The estimator, with vectors looked up: "row 7" stands for the seventh training text."""
+
+    batch = 4096
+
+    def __init__(self, data: Data, classes: list[str]) -> None:
+        super().__init__()
+        assert data.names is not None
+        self.vectors = dict(zip(classes, data.names, strict=True))
+        self.vectors |= {f"row {row}": vector for row, vector in enumerate(data.train)}
+
+    def __call__(self, texts: Sequence[str]) -> Tensor:
+        return torch.stack([self.vectors[text] for text in texts])
+
+    def load_encoder(self, about: Any) -> Any:
+        return self
+
+
+def speed(encoder: str, settings: Settings) -> Figures:
+    """Texts a second of processor time, in fp32 as `predict` has it."""
+    features = load_features("texts", encoder, choose_compute(settings.device, "fp32"))
+    figures = {}
+    for name, count in (("clinc150", 512), ("dbpedia", 128)):
+        texts = [text for text, _ in read_set(name, settings)[0][:count]]
+        start = time.process_time()
+        encode(features, texts)
+        figures[f"{name} texts a second"] = round(len(texts) / (time.process_time() - start))
+    return figures
+
+
+def repeat(settings: Settings, trial: Callable[..., Figures], *first: Any, **last: Any) -> Figures:
+    """Each figure in percent, in every draw. None where a draw has none."""
+    draws = [trial(*first, rng, **last) for rng in default_rng(settings.seed).spawn(settings.draws)]
+    values = {name: [100 * float(figures[name]) for figures in draws] for name in draws[0]}
+    return {name: [None if np.isnan(x) else round(x, 2) for x in xs] for name, xs in values.items()}
+
+
+def measure(part: str, settings: Settings) -> Iterator[Figures]:
+    for name in SETS.get(part, ()):
+        data = load(name, settings)
+        about = {"data": name, "train": len(data.train), "scored": len(data.test)}
+        for shots in (1, 2, 5, 10) if part == "texts" else (1, 2, 5):
+            yield about | {"labels": shots} | repeat(settings, accuracy, data, shots)
+        once = replace(settings, draws=1)
+        yield about | {"labels": "all"} | repeat(once, accuracy, data, len(data.train))
+        other = load(SETS[part][SETS[part].index(name) - 1], settings).train
+        for shots in (1, 3, 5):
+            for pool in POOLS:
+                figures = repeat(settings, harm, data, shots, pool=pool, off_topic=other)
+                yield about | {"labels": shots, "unlabelled": pool} | figures
+        yield about | repeat(settings, suggestions, data)
+    if part == "months":
+        yield repeat(settings, months, load("dbpedia", settings))
+    for encoder in ENCODERS if part == "encoders" else ():
+        small = replace(settings, split="validation", rows=min(settings.rows, 500))
+        about = {"encoder": encoder, "split": small.split}
+        yield about | speed(encoder, small)
+        for name in SETS["texts"]:
+            figures = repeat(small, five_labels, load(name, small, encoder))
+            yield about | {"data": name, "labels": 5} | figures
+
+
+def five_labels(data: Data, rng: Generator) -> Figures:
+    return {"accuracy": right(data, draw(data, 5, rng)[0]).mean()}
 
 
 def main(argv: list[str]) -> None:
-    parser = flags.Parser("own-files", __doc__)
-    parser.add_argument("stream", choices=["photos", "months"])
-    parser.add_argument("--split", choices=["test", "validation"], default="test")
-    args = parser.read(argv)
-    flags.refuse(args, ["out", "accept_new_code"], "here: no run folder is made")
-    compute, rngs = choose_compute(args.device, args.precision), default_rng(args.seed).spawn(10)
-    if args.stream == "photos":
-        photos = bird_features(args, compute)
-        if len(members := groups(photos[1])) < 5 or min(map(len, members)) <= 5:
-            raise UserError(f"CUB's {args.split} folder should hold five classes or more, each of over five photos")
-        draws = [photo_stream(photos, rng) for rng in rngs]
-    else:
-        train, test = dbpedia_features(args, compute)
-        draws = [month_stream(train, test, rng) for rng in rngs]
-    figures = defaultdict(list)
-    for name, value in (item for draw in draws for item in draw.items()):
-        figures[name].append(100 * value)
-    for name, values in figures.items():
-        print(f"{name:<42} {np.mean(values):5.1f} +-{np.std(values, ddof=1):.1f}")
+    settings = harness.read_flags(Settings, argv, __doc__)
+    harness.refuse(settings, ["out", "accept_new_code"], "here: no run folder is made")
+    machine = describe(choose_compute(settings.device, settings.precision))
+    print(json.dumps({"environment": machine, "seed": settings.seed}))
+    for part in settings.parts:
+        for figures in measure(part, settings):
+            print(json.dumps({"part": part, "split": settings.split} | figures), flush=True)
 
 
 if __name__ == "__main__":
-    run_command(main)
+    harness.run_command(main)

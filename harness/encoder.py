@@ -1,5 +1,6 @@
 """Any Hugging Face text encoder as a function from texts to vectors, with little padding."""
 
+import inspect
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -57,7 +58,7 @@ def load_checked(name: str, reads: str, *, local: bool) -> tuple[Any, Any]:
         model, report = transformers.AutoModel.from_pretrained(
             name, dtype=torch.float32, output_loading_info=True, **options
         )
-    if model.main_input_name != reads:
+    if reads not in inspect.signature(model.forward).parameters:
         raise ValueError(f"it is not {'a text' if for_texts else 'an image'} encoder")
     for key in sorted(report["missing_keys"]):
         if not key.startswith(("pooler", "decoder")):
