@@ -4,7 +4,7 @@ It is fitted from nothing at each call, so the order in which examples came cann
 1. The vectors are centred among the classes, and scaled to length 1.
 2. The examples of a class that has few are moved towards the class's name, and towards the
    unlabelled vectors that its label spreads to. Those never become examples themselves.
-3. A class's score is a kernel ridge regression on the examples, plus the cosine to their mean.
+3. A class's score is the sum of a kernel ridge regression and a logistic regression.
 4. Held-out examples turn scores into confidences, with one more outcome: "none of the classes".
 
 The constants were chosen on validation data of five sets of texts and two of photos.
@@ -19,11 +19,11 @@ from torch import Tensor
 
 LOCALITY = 2.5  # how fast the kernel falls with the cosine
 RIDGE = 0.1
-MEAN_WEIGHT = 0.5  # of the cosine to a class's mean, beside the regression
 PULL = 1.5  # how far a class's only example moves to its name or its neighbours; its length is 1
 FEW = 5  # from this many labels on, unlabelled data moves a class only if it is seen to help
 NEIGHBOURS = 10
 LANDMARKS = 3000  # the most examples that an input is compared with
+MAX_LOGITS = 30_000_000  # examples times classes, in the logistic regression
 FOLDS = 10
 HELD_OUT = 2000  # folds are held out until there are this many answers
 
@@ -32,14 +32,14 @@ class Scorer(NamedTuple):
     centre: Tensor  # (D,)
     landmarks: Tensor  # (M, D)
     kernel_weights: Tensor  # (M, K)
-    mean_weights: Tensor  # (D, K)
+    linear_weights: Tensor  # (D, K)
     sharpness: float = 1.0  # the factor from a score to a logit
     threshold: float = 0.0  # the score of "none of the classes"
     ceiling: float = 1.0  # the highest confidence that there is evidence for
 
     def scores(self, vectors: Tensor) -> Tensor:
         points = F.normalize(vectors - self.centre)
-        return kernel(points, self.landmarks) @ self.kernel_weights + points @ self.mean_weights
+        return kernel(points, self.landmarks) @ self.kernel_weights + points @ self.linear_weights
 
     def confidences(self, vectors: Tensor) -> Tensor:
         """(N, K). What a row lacks of 1 is the chance that its input is of no known class."""
@@ -153,6 +153,31 @@ def regress(points: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
     return landmarks, torch.linalg.solve(system, targets.T).float()
 
 
+@torch.enable_grad()
+def logistic_directions(points: Tensor, labels: Tensor) -> Tensor:
+    """(K, D) the weights of a logistic regression, at a mean length of 1. Classes count alike."""
+    weights = 10 * F.normalize(class_means(points, labels))
+    if len(weights) == 1:
+        return F.normalize(weights)
+    rows = places_in_class(labels).argsort(stable=True)[: MAX_LOGITS // len(weights)]
+    points = points[rows]
+    labels = labels[rows]
+    balance = 1 / labels.bincount()
+    optimiser = torch.optim.LBFGS(
+        [weights.requires_grad_()], max_iter=30, history_size=10, line_search_fn="strong_wolfe"
+    )
+
+    def loss() -> Tensor:
+        optimiser.zero_grad()
+        penalty = 0.03 * weights.square().sum() / len(labels)
+        total = F.cross_entropy(points @ weights.T, labels, balance) + penalty
+        total.backward()
+        return total
+
+    optimiser.step(loss)
+    return (weights / weights.norm(dim=1).mean().clamp(min=1e-6)).detach()
+
+
 def fit_scorer(
     vectors: Tensor, labels: Tensor, names: Tensor | None, graph: Graph | None, bold: bool
 ) -> Scorer:
@@ -172,9 +197,9 @@ def fit_scorer(
         points = F.normalize(points + PULL * shifts[labels])
 
     landmarks, kernel_weights = regress(points, labels)
-    mean_weights = MEAN_WEIGHT * F.normalize(class_means(points, labels)).T
+    linear_weights = logistic_directions(points, labels).T
     boost = (1 + 4 / counts.T).sqrt()  # few examples give low scores, and would never win
-    return Scorer(centre, landmarks, kernel_weights * boost, mean_weights * boost)
+    return Scorer(centre, landmarks, kernel_weights * boost, linear_weights * boost)
 
 
 def hold_out(
@@ -211,10 +236,10 @@ def calibrate(scores: Tensor, truth: Tensor) -> tuple[float, float, float]:
     best = scores.amax(dim=1)
     if classes == 1:  # uncentred scores are all high, and only their spread tells
         threshold = float(best.mean() - 3 * best.std(correction=0))
-        usual = 8.0
+        usual = 6.0
     else:
-        threshold = float(best.sum() + 1) / (count + 2) / 2  # half of a typical best score
-        usual = 2 * math.log(classes + 1)  # cautious: it stands alone if nothing is held out
+        threshold = float(best.sum() + 1.3) / (count + 2) / 2  # half of a typical best score
+        usual = 1.25 * math.log(classes + 1)  # cautious: it stands alone if nothing is held out
     scores = F.pad(scores, (0, 1), value=threshold)
     doubt = 0.5 / (count + 2)  # after Platt: a few right answers do not prove certainty
 

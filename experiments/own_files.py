@@ -27,7 +27,6 @@ import harness
 from beyond import classifier
 from beyond.api import calibration_error
 from beyond.estimator import Classifier, in_words
-from beyond.examples import MAX_UNLABELLED
 from beyond.features import DEFAULTS, encode, load_features
 from beyond.suggestions import choose
 from harness import flag, text_sets
@@ -43,6 +42,7 @@ ENCODERS = (
     "sentence-transformers/all-MiniLM-L6-v2",
     "sentence-transformers/all-mpnet-base-v2",
 )
+POOL_SIZE = 2500  # the most unlabelled examples in a trial
 POOLS = ("same classes", "half unknown", "only unknown", "skewed", "off-topic")
 LABELS_BY_MONTH = ((5, 5, 5, 5), (5, 5, 5, 1), (5, 5, 1), (), (5, 3, 1), ())  # of each new class
 
@@ -127,7 +127,7 @@ def draw(data: Data, shots: int, rng: Generator) -> tuple[Tensor, Tensor]:
 def fit(data: Data, rows: Tensor, pool: Tensor | None = None) -> tuple[classifier.Scorer, Tensor]:
     """The classes are those that `rows` have, in their order."""
     classes, labels = data.labels[rows].unique(return_inverse=True)
-    pool = data.train[:0] if pool is None else pool[:MAX_UNLABELLED]
+    pool = data.train[:0] if pool is None else pool[:POOL_SIZE]
     vectors = torch.cat([data.train[rows], pool])
     names = None if data.names is None else data.names[classes]
     return classifier.fit(vectors, F.pad(labels, (0, len(pool)), value=-1), names)
