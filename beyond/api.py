@@ -164,6 +164,8 @@ def learn(
     if not known and not any(labels):
         advice = "it needs at least one label, and 'suggest' picks what to label"
         raise UserError(f"{data or load} leaves the model without a class: {advice}")
+    if about.kind == "texts" and inputs and not any(labels):
+        say(f"{data} has no label under '{about.label_column}'. --label-column names another")
 
     if not load:
         model = Classifier(encoder, device=device, precision=precision).start(about)
@@ -325,7 +327,7 @@ def suggest(
     device: str | None = None,
     precision: str = "auto",
 ) -> tuple[About, list[tuple[Any, str]]]:
-    """The rows or photos to label next, each with its reason. None of them has a label yet."""
+    """The rows or photos to label next, each with its reason. Labelled rows are left out."""
     from beyond.suggestions import choose
 
     path = as_path(data)

@@ -19,7 +19,7 @@ from torch import Tensor
 
 LOCALITY = 2.5  # how fast the kernel falls with the cosine
 RIDGE = 0.1
-PULL = 1.5  # how far a class's only example moves to its name or its neighbours; its length is 1
+NAME_PULL = 1.5  # how far a class's only example moves towards its name; its own length is 1
 FEW = 5  # from this many labels on, unlabelled data moves a class only if it is seen to help
 NEIGHBOURS = 10
 LANDMARKS = 3000  # the most examples that an input is compared with
@@ -30,6 +30,7 @@ HELD_OUT = 2000  # folds are held out until there are this many answers
 
 class Scorer(NamedTuple):
     centre: Tensor  # (D,)
+    radius: float  # the examples' mean distance from the centre
     landmarks: Tensor  # (M, D)
     kernel_weights: Tensor  # (M, K)
     linear_weights: Tensor  # (D, K)
@@ -39,7 +40,9 @@ class Scorer(NamedTuple):
 
     def scores(self, vectors: Tensor) -> Tensor:
         points = F.normalize(vectors - self.centre)
-        return kernel(points, self.landmarks) @ self.kernel_weights + points @ self.linear_weights
+        scores = kernel(points, self.landmarks) @ self.kernel_weights + points @ self.linear_weights
+        distances = (vectors - self.centre).norm(dim=1, keepdim=True) + 1e-6
+        return scores * (self.radius / distances).clamp(max=1.2)  # far out, no class fits well
 
     def confidences(self, vectors: Tensor) -> Tensor:
         """(N, K). What a row lacks of 1 is the chance that its input is of no known class."""
@@ -131,7 +134,11 @@ def neighbour_directions(graph: Graph, means: Tensor, centre: Tensor) -> Tensor:
         reach = sources + 0.95 * (graph.links @ reach)
     reach = reach * F.normalize(reach, p=1)  # a vector that classes contest counts for less
     reach = reach * (20 * cosines.T).softmax(dim=1)  # as does one that lies nearer another class
-    return graph.trust * F.normalize(reach.T @ points)
+
+    # Where most classes have hardly any unlabelled vectors, their neighbours are of other classes.
+    median = cosines.argmax(dim=0).bincount(minlength=len(means)).float().quantile(0.5)
+    plenty = ((median - 3) / 4).clamp(0, 1)
+    return graph.trust * plenty * F.normalize(reach.T @ points)
 
 
 # Fitting
@@ -187,19 +194,20 @@ def fit_scorer(
     if len(counts) == 1:  # a lone class would lie on its own centre
         centre = torch.zeros_like(centre)
     points = F.normalize(vectors - centre)
+    radius = float((vectors - centre).norm(dim=1).mean())
 
     if names is not None:
         shifts = name_directions(names, class_means(points, labels)) / counts
-        points = F.normalize(points + PULL * shifts[labels])
+        points = F.normalize(points + NAME_PULL * shifts[labels])
     if graph is not None:
         weights = 1 / counts.sqrt() if bold else (counts < FEW) / counts**2
         shifts = neighbour_directions(graph, class_means(points, labels), centre) * weights
-        points = F.normalize(points + PULL * shifts[labels])
+        points = F.normalize(points + shifts[labels])
 
     landmarks, kernel_weights = regress(points, labels)
     linear_weights = logistic_directions(points, labels).T
     boost = (1 + 4 / counts.T).sqrt()  # few examples give low scores, and would never win
-    return Scorer(centre, landmarks, kernel_weights * boost, linear_weights * boost)
+    return Scorer(centre, radius, landmarks, kernel_weights * boost, linear_weights * boost)
 
 
 def hold_out(
@@ -226,7 +234,7 @@ def hold_out(
 def clearly_better(new_scores: Tensor, scores: Tensor, truth: Tensor) -> bool:
     """Whether more answers turn right than chance would explain, with no class the worse."""
     gains = (new_scores.argmax(dim=1) == truth).float() - (scores.argmax(dim=1) == truth).float()
-    by_chance = 1.5 * gains.abs().sum().sqrt()
+    by_chance = 2 * gains.abs().sum().sqrt()
     return bool(gains.sum() > by_chance and truth.bincount(gains).min() >= 0)
 
 

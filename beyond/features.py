@@ -44,7 +44,7 @@ class TextFeatures:
         is_here = Path(source).is_dir() or try_to_load_from_cache(source, "modules.json")
         with quietly():
             try:
-                self.model = SentenceTransformer(
+                self.model: Any = SentenceTransformer(
                     source,
                     device=str(compute.device),
                     local_files_only=bool(is_here),
@@ -52,7 +52,7 @@ class TextFeatures:
                 )
             except Exception as error:  # the library raises a dozen kinds
                 raise UserError(f"cannot load the encoder {source}: {first_line(error)}") from error
-        self.model.max_seq_length = min(self.model.max_seq_length, MAX_TOKENS)
+        self.model.max_seq_length = min(self.model.max_seq_length or MAX_TOKENS, MAX_TOKENS)
         if config.model_type.startswith("siglip"):  # it reads its vector at the last padding token
             self.model[0].processing_kwargs = {"text": {"padding": "max_length"}}
         self.prompt = getattr(config, "text_prefix", self.makers_prompt(source))
@@ -130,6 +130,7 @@ class RunFeatures:
     """The network of a finished run of meml.py or beyond.images, or a model's copy of it."""
 
     batch = 64
+    config: dict[str, Any]
 
     def __init__(self, folder: Path, compute: Compute) -> None:
         if (folder / "network.json").exists():

@@ -57,7 +57,7 @@ class Settings(harness.RunSettings):
         (), "what to measure", positional=True
     )
     split: Literal["test", "validation"] = flag("test", "what is scored")
-    draws: int = flag(5, "of the labelled examples")
+    draws: int = flag(3, "of the labelled examples")
     rows: int = flag(3000, "to draw from in each of Zhang's sets; half as many are scored")
 
 
@@ -125,11 +125,13 @@ def draw(data: Data, shots: int, rng: Generator) -> tuple[Tensor, Tensor]:
 
 
 def fit(data: Data, rows: Tensor, pool: Tensor | None = None) -> tuple[classifier.Scorer, Tensor]:
-    """The classes are those that `rows` have, in their order."""
+    """The classes are those that `rows` have. Without a pool, confidence is not calibrated."""
     classes, labels = data.labels[rows].unique(return_inverse=True)
-    pool = data.train[:0] if pool is None else pool[:POOL_SIZE]
-    vectors = torch.cat([data.train[rows], pool])
     names = None if data.names is None else data.names[classes]
+    if pool is None:
+        return classifier.fit_scorer(data.train[rows], labels, names, None, False), rows[:0]
+    pool = pool[:POOL_SIZE]
+    vectors = torch.cat([data.train[rows], pool])
     return classifier.fit(vectors, F.pad(labels, (0, len(pool)), value=-1), names)
 
 
@@ -147,10 +149,10 @@ def accuracy(data: Data, shots: int, rng: Generator) -> Figures:
     scorer, held_out = fit(data, rows, data.train[others])
     confidences, answers = scorer.confidences(data.test).max(dim=1)
     is_right = (answers == data.truth).double()
+    nameless = data._replace(names=None)
     figures = {
         "logistic regression": regression.score(data.test, data.truth),
-        "labels alone": right(data._replace(names=None), rows).mean(),
-        "with unlabelled": right(data._replace(names=None), rows, data.train[others]).mean(),
+        "labels alone": right(nameless, rows).mean(),
         "with names": right(data, rows).mean(),
         "with both": is_right.mean(),
         "estimate": held_out.double().mean(),
@@ -159,6 +161,8 @@ def accuracy(data: Data, shots: int, rng: Generator) -> Figures:
         "answered at 0.8": (confidences >= 0.8).double().mean(),
         "answered and right at 0.8": (is_right * (confidences >= 0.8)).mean(),
     }
+    if shots == 1:
+        figures["with unlabelled"] = right(nameless, rows, data.train[others]).mean()
     if data.out_of_scope is not None:
         outside = scorer.confidences(data.out_of_scope).amax(dim=1)
         figures["out of scope blank"] = (outside < confidences.quantile(0.05)).double().mean()
@@ -226,7 +230,7 @@ def months(data: Data, rng: Generator) -> Figures:
         return (model.scorer_.confidences(data.test).argmax(dim=1) == data.truth).double()
 
     in_order = score(files)
-    is_rare = np.isin(data.truth, order[np.equal(counts, 1)])
+    is_rare = torch.isin(data.truth, torch.from_numpy(order[np.equal(counts, 1)]))
     return {
         "months": in_order.mean(),
         "months, rare classes": in_order[is_rare].mean(),
@@ -277,7 +281,7 @@ def measure(part: str, settings: Settings) -> Iterator[Figures]:
     for name in SETS.get(part, ()):
         data = load(name, settings)
         about = {"data": name, "train": len(data.train), "scored": len(data.test)}
-        for shots in (1, 2, 5, 10) if part == "texts" else (1, 2, 5):
+        for shots in (1, 5, 10) if part == "texts" else (1, 5):
             yield about | {"labels": shots} | repeat(settings, accuracy, data, shots)
         once = replace(settings, draws=1)
         yield about | {"labels": "all"} | repeat(once, accuracy, data, len(data.train))

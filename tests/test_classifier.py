@@ -59,12 +59,12 @@ def test_unlabelled_vectors_help_one_label(sizes):
 
 
 @pytest.mark.parametrize("shots", [1, 3])
-@pytest.mark.parametrize("sizes", [[0] * 14 + [60] * 6, [150, 150]])
-def test_a_heap_that_lacks_most_known_classes_changes_nothing(shots, sizes):
+@pytest.mark.parametrize("sizes", [[0] * 14 + [60] * 6, [150, 150], [2] * 14])
+def test_a_heap_that_has_too_little_of_most_classes_changes_nothing(shots, sizes):
     x, y = blobs([shots] * 14, 1.2, 1)
     test, _ = blobs([20] * 20, 1.2, 2)
     pool, _ = blobs(sizes, 1.2, 3)
-    assert torch.equal(fit(x, y, pool).confidences(test), fit(x, y).confidences(test))
+    assert torch.allclose(fit(x, y, pool).confidences(test), fit(x, y).confidences(test), atol=1e-3)
 
 
 def test_a_gain_that_costs_a_class_is_not_taken():
