@@ -66,7 +66,7 @@ class Settings(MetaTestSettings):
 
 COLOUR = {"steps": 200_000, "filters": 64, "inner_lr": 0.01}  # the paper's, for Mini-ImageNet
 # Our reduced budgets. The glyphs are the demo's small built-in dataset.
-QUICK = {"steps": 6000, "filters": 64, "outer_lr": 1e-3, "schedule": "anneal", "test_draws": 5}
+QUICK = {"steps": 8000, "filters": 64, "outer_lr": 1e-3, "schedule": "anneal", "test_draws": 5}
 QUICK_COLOUR = COLOUR | {"steps": 1500, "outer_lr": 3e-4}
 GLYPHS = {"steps": 1500, "filters": 64, "outer_lr": 1e-3, "schedule": "anneal"}
 

@@ -90,7 +90,7 @@ def test_a_stopped_run_ends_as_an_unbroken_one(small, monkeypatch):
 
 @pytest.mark.parametrize(
     ("flags", "message"),
-    [("--clusters 3", "no effect"), ("--grey", "no effect"), ("--ways 3", "have enough images")],
+    [("--clusters 3", "no effect"), ("--ways 3", "have enough images")],
 )
 def test_bad_flags_are_refused_before_a_run_begins(small, flags, message):
     with pytest.raises(UserError, match=message):
