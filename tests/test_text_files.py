@@ -16,7 +16,8 @@ FORMS = {
     "bom and crlf": "\ufeff" + CLEAN.replace("\n", "\r\n"),
     "semicolons": 'text;label\none, two;NA\n"say ""hi""\nagain";007\ncafé;\nlast;None',
     "tabs": 'text\tlabel\none, two\tNA\n"say ""hi""\nagain"\t007\ncafé\nlast\tNone\n',
-    "case, order, extras": 'ID,Label , TEXT\n1,NA,"one, two"\n2,007,"say ""hi""\nagain"\n3,,café\n4,None,last\n',
+    "case, order, extras": 'ID,Label , TEXT\n1,NA,"one, two"\n'
+    '2,007,"say ""hi""\nagain"\n3,,café\n4,None,last\n',
     "title": "Text export, March,\n\n" + CLEAN,
     "empty rows": CLEAN.replace("café", ",\n\n ,\ncafé") + "\n,\n",
     "spaces": CLEAN.replace(",NA", ",  NA ")
