@@ -54,7 +54,8 @@ class TextFeatures:
                 raise UserError(f"cannot load the encoder {source}: {first_line(error)}") from error
         self.model.max_seq_length = min(self.model.max_seq_length or MAX_TOKENS, MAX_TOKENS)
         if config.model_type.startswith("siglip"):  # it reads its vector at the last padding token
-            self.model[0].processing_kwargs = {"text": {"padding": "max_length"}}
+            transformer: Any = self.model[0]
+            transformer.processing_kwargs = {"text": {"padding": "max_length"}}
         self.prompt = getattr(config, "text_prefix", self.makers_prompt(source))
         self.compute = compute
 

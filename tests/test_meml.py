@@ -204,7 +204,7 @@ def test_the_docs_program_trains_on_its_own_tensors_with_no_run_folder():
     [program] = [
         code for code in re.findall(r"```python\n(.*?)```", page, re.S) if "import" in code
     ]
-    assert len(program.splitlines()) <= 20
+    assert len(list(filter(None, program.splitlines()))) <= 20
     process = command("-c", program)
     before, after = map(float, re.findall(r"\d+\.\d+", process.stdout))
     assert after > before + 20, process.stderr

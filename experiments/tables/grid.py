@@ -38,13 +38,13 @@ class Entry(NamedTuple):
 
 ONE_EPISODE = "--ways 2 --test-draws 1"
 GREY_NET = Part("--filters 64", "--filters 8")
-GREY_TRAINING = Part("--steps 6000 --outer-lr 1e-3 --schedule anneal", "--steps 5", (3, 2.5, 0))
+GREY_TRAINING = Part("--steps 6000 --outer-lr 1e-3 --schedule anneal", "--steps 5", (3, 3, 0))
 ANML_TRAINING = Part("--steps 2000 --schedule anneal", "--steps 5", (24, 9, 0))
 GREY_TEST = Part("--ways 10 50 200 --test-draws 10", ONE_EPISODE, (0.5, 1, 0.15))
 GREY_FULL_TEST = Part("--ways 10 50 200", ONE_EPISODE, (0.5, 2, 0.15))  # MEML and its control
 LONG = "--filters 128 --steps 15000 --outer-lr 1e-3 --schedule anneal"  # of fusion-contrastive
 LONG_RUN = Part("", f"--filters 8 --steps 5 {ONE_EPISODE}", (1.5, 16, 0.15))
-QUICK_RUN = LONG_RUN._replace(minutes=(1, 10, 0.3))
+QUICK_RUN = LONG_RUN._replace(minutes=(1, 12, 0.3))
 ACAI = Part("", "--embedding-steps 2 --clusters 50", (0.5, 14, 0.4))
 CONTRASTIVE = ACAI._replace(minutes=(1, 25, 0.4))
 OWN_EMBEDDING = Part("--embedding deepcluster --embedding-steps 200", ACAI.smoke, (1, 1.5, 0.3))
