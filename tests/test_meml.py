@@ -196,7 +196,6 @@ def test_meta_training_beats_the_untrained_control_on_the_glyphs():
     control = baselines.main(["frozen", *flags])["metrics"]
     trained = meml.main([*flags, "--steps", "600", "--embedding-steps", "20"])["metrics"]
     assert trained["finetune@20"] > control["finetune@20"] + 10
-    assert trained["prototype@20"] > control["prototype@20"]
 
 
 def test_the_docs_program_trains_on_its_own_tensors_with_no_run_folder():

@@ -293,7 +293,7 @@ def test_runs_of_both_formats_compare_and_share_a_cell(capsys):
 
 
 def test_a_run_from_before_signed_features_is_not_shown_as_signed():
-    config = {"dataset": "omniglot", "filters": 256, "method": "meml", "seed": 0}
+    config = {"dataset": "omniglot", "filters": 256, "method": "meml", "oracle": False, "seed": 0}
     write_meta_test("omniglot-meml", 0, [14, 14], "paper", format=1, config=config)
     with pytest.raises(UserError, match=r"omniglot-meml-0.*before signed features"):
         jobs.main(["report"])
