@@ -32,7 +32,9 @@ def choose_compute(name: str | None = None, precision: str = "auto") -> Compute:
     if name.split(":")[0] not in ("cpu", "cuda"):
         raise UserError(f"--device {name}: choose cpu, cuda or cuda:N")
     try:
-        device = torch.empty(1, device=name).device
+        device = torch.ones(
+            1, device=name
+        ).device  # a kernel: this build may have none for the card
     except (RuntimeError, AssertionError) as error:
         raise UserError(f"--device {name} is not available: {first_line(error)}") from error
     if device.type == "cuda":
@@ -61,8 +63,8 @@ def native_bf16(device: torch.device) -> bool:
     """Whether the processor has bf16 instructions. Emulating them is about 18 times slower."""
     if device.type == "cuda":
         return torch.cuda.is_bf16_supported(including_emulation=False)
-    capabilities = torch.cpu.get_capabilities()
-    return bool(capabilities.get("avx512_bf16") or capabilities.get("amx_bf16"))
+    # The public `get_capabilities` is missing from the older torches that we support.
+    return torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported()
 
 
 def to_device(values: np.ndarray, device: torch.device) -> Tensor:

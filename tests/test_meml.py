@@ -262,9 +262,10 @@ def test_bf16_loss_is_close_to_fp32():
     assert rounded == pytest.approx(exact, rel=0.05)
 
 
-@pytest.mark.parametrize(("instructions", "bf16"), [("avx2", False), ("avx512_bf16", True)])
-def test_auto_precision_follows_the_processor(monkeypatch, instructions, bf16):
-    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {instructions: True})
+@pytest.mark.parametrize("bf16", [False, True])
+def test_auto_precision_follows_the_processor(monkeypatch, bf16):
+    monkeypatch.setattr(torch.cpu, "_is_avx512_bf16_supported", lambda: bf16)
+    monkeypatch.setattr(torch.cpu, "_is_amx_tile_supported", lambda: False)
     assert choose_compute("cpu", "auto").bf16 is bf16
 
 
