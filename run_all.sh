@@ -12,7 +12,9 @@
 #
 # Those with tables take --budget paper|cpu|smoke and --seeds N. For more, and the tables' names: list --help
 # PYTHON names the interpreter to start from (default: python3), and VENV the environment (default: .venv).
+# That may be one of yours, such as VENV=$CONDA_PREFIX. It gets what it lacks, and keeps its torch.
 set -euo pipefail
+[[ ${VENV:-/} == /* ]] || VENV=$PWD/$VENV
 cd "$(dirname "$0")"
 venv=${VENV:-.venv}
 python=$venv/bin/python
@@ -21,16 +23,30 @@ usage() {
   sed -n '2,/^set /s/^# \{0,1\}//p' run_all.sh
 }
 
+fail() {
+  echo "error: $*" >&2
+  exit 1
+}
+
+# installed PACKAGE: its version in the environment, or nothing.
+installed() {
+  "$python" -c "from importlib.metadata import version; print(version('$1'))" 2>/dev/null || true
+}
+
 setup() {
   cmp -s requirements.txt "$venv/requirements.txt" && return # the copy marks a finished install
-  local base=${PYTHON:-python3}
-  if ! "$base" -c 'import sys; sys.exit(sys.version_info < (3, 11))'; then
-    echo "error: $base is not Python 3.11 or newer: set PYTHON to one that is" >&2
-    exit 1
+  local base=${PYTHON:-python3} cure="set PYTHON to one that is" torch
+  [[ ! -x $python ]] || base=$python cure="set VENV to another environment, or to a new folder"
+  "$base" -c 'import sys; sys.exit(sys.version_info < (3, 11))' || fail "$base is not Python 3.11 or newer: $cure"
+  [[ -x $python ]] || "$base" -m venv "$venv"
+  torch=$(installed torch)
+  if [[ -n $torch && -z $(installed torchvision) && ($torch == *+* || -d $venv/conda-meta) ]]; then
+    fail "$venv has torch $torch, which PyPI's torchvision may not fit: install torchvision from where torch came"
   fi
-  [[ -x $venv/bin/pip ]] || "$base" -m venv "$venv"
-  "$python" -m pip install -r requirements.txt >&2
-  cp requirements.txt "$venv/requirements.txt"
+  [[ -n $(installed pip) ]] || "$python" -m ensurepip >&2
+  "$python" -m pip install -r requirements.txt ${torch:+"torch==$torch"} >&2 ||
+    fail "pip could not install requirements.txt in $venv${torch:+ and keep its torch $torch}"
+  cp requirements.txt "$venv/requirements.txt" 2>/dev/null || true # a shared environment may be read-only
 }
 
 demo() {

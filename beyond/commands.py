@@ -152,7 +152,8 @@ def save_confusion(folder: Path, title: str, confusion: Counter[tuple[str, str]]
 
 
 def main(argv: list[str]) -> None:
-    parser = BriefParser(prog="python -m beyond", description=__doc__)
+    name = "beyond" if Path(sys.argv[0]).stem == "beyond" else "python -m beyond"
+    parser = BriefParser(prog=name, description=__doc__)
     subparsers = parser.add_subparsers(required=True, metavar="COMMAND")
     parsers = {}
     for command in (learn, predict, test, suggest, info):

@@ -413,7 +413,7 @@ def test_ctrl_c_while_the_libraries_load(monkeypatch, capsys):
 
     with monkeypatch.context() as patch, pytest.raises(SystemExit, match="130"):
         patch.setitem(sys.modules, "beyond.commands", Interrupted())
-        runpy.run_path(str(Path(beyond.__file__).with_name("__main__.py")))
+        runpy.run_path(str(Path(beyond.__file__).with_name("__main__.py")), run_name="__main__")
     assert capsys.readouterr().err == "Stopped.\n"
 
 
