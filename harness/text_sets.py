@@ -224,12 +224,14 @@ def sample(name: str, split: str, size: int, data_dir: Path, cache: Path) -> tup
                 raise UserError(f"{path} {cause}") from error
         if not labels or not all(0 <= label < classes for label in labels):
             raise UserError(f"{path} should hold rows of the classes 1 to {classes}")
-        texts = [" ".join(row[1:]).replace("\\n", " ").strip() for row in kept]
+        # AG News ends a line with a lone backslash, so there "fishing\nations" is two words.
+        line_break = r"\\+" if name == "agnews" else r"\\n"
+        texts = [re.sub(line_break, " ", " ".join(row[1:])).strip() for row in kept]
         return list(zip(texts, labels, strict=True)), reader.line_num
 
     info = path.stat()
     version = digest(str(path.resolve()), info.st_size, info.st_mtime_ns, size)
-    rows, total = cached(cache / f"texts-{version}.pt", read)
+    rows, total = cached(cache / f"rows-{version}.pt", read)
     return rows, total
 
 

@@ -18,7 +18,7 @@ from tests.conftest import DATA_DIR, real_data
 
 
 def test_a_dataset_is_downloaded_unpacked_and_sampled(server, monkeypatch):
-    rows = "".join(f'"{i % 4 + 1}","title {i}","a\\nb"\n' for i in range(50)).encode()
+    rows = "".join(f'"{i % 4 + 1}","title {i}","fishing\\nations"\n' for i in range(50)).encode()
     with tarfile.open(fileobj=(buffer := io.BytesIO()), mode="w:gz") as tar:
         for name in ("train.csv", "test.csv"):
             member = tarfile.TarInfo(f"ag_news_csv/{name}")
@@ -36,7 +36,8 @@ def test_a_dataset_is_downloaded_unpacked_and_sampled(server, monkeypatch):
         total,
     )
     assert total == 50 and len(set(large)) == 30
-    assert all(text.endswith(" a b") and int(text.split()[1]) % 4 == label for text, label in large)
+    assert all(int(text.split()[1]) % 4 == label for text, label in large)
+    assert all(text.endswith(" fishing nations") for text, _ in large)  # AG News's line break
 
 
 @real_data
