@@ -185,7 +185,7 @@ def pscl(argv: list[str]) -> Record:
     """The labelled texts alone. Without --equal-steps the paper's take five outer steps."""
     settings = harness.read_flags(PsclSettings, argv, __doc__, harness.meta_aug_presets)
     harness.refuse(settings, ["no_prototype_labels"], "on pscl, which makes no pseudo-label")
-    stream = common.load_stream(settings)
+    stream = meta_aug.load_stream(settings)
     episodes: list[Episode] = []
     for number, task in enumerate(stream.tasks):
         every = meta_aug.episodes_of(task, number)
@@ -201,7 +201,7 @@ def ss_mtl(argv: list[str]) -> Record:
     """All tasks as one: first their labelled episodes, then their unlabelled ones, shuffled."""
     settings = harness.read_flags(meta_aug.Settings, argv, __doc__, harness.meta_aug_presets)
     settings = replace(settings, method="ss-mtl")
-    stream = common.load_stream(settings)
+    stream = meta_aug.load_stream(settings)
     # Deviation: episodes are shuffled, not texts, so that each keeps its own task's classes.
     episodes = [episode._replace(task=0) for episode in meta_aug.all_episodes(stream)]
     random.Random(settings.seed).shuffle(episodes)
@@ -218,7 +218,7 @@ def fscl(argv: list[str]) -> Record:
     if settings.tasks:
         raise UserError("fscl needs every text's label. For fully labelled files, use pscl")
     settings = replace(settings, method="fscl", labels=None)
-    stream = common.load_stream(settings)
+    stream = meta_aug.load_stream(settings)
     return meta_aug.meta_learn(settings, stream, meta_aug.all_episodes(stream), __file__)
 
 

@@ -176,6 +176,7 @@ def pixel_centres(height: int, width: int, device: torch.device) -> Tensor:
 # Texts: loading
 
 Examples = list[tuple[str, int]]  # texts, each with its class
+Classify = Callable[[Sequence[str]], Tensor]  # from texts alone to a score for each class
 
 
 @dataclass
@@ -239,6 +240,42 @@ def hide_labels(name: str, rows: Examples, labels: int | None, size: int, seed: 
     labelled = [rows[row] for row in sorted(kept)]
     unlabelled = [text for row, (text, _) in enumerate(rows) if row not in kept]
     return TextTask(name, labelled, unlabelled[: size - len(labelled)])
+
+
+def split_shared_classes(stream: Stream) -> Stream:
+    """A class that an earlier task had gets a new number in each later one, under the same name.
+
+    The tests keep the first number, to which `merging_classes` brings the answers back.
+    """
+    classes = list(stream.classes)
+    truth = dict(stream.truth)
+    tasks = []
+    seen: set[int] = set()
+    for task in stream.tasks:
+        number = {label: label for _, label in task.labelled}
+        for label in sorted(seen & number.keys()):
+            number[label] = len(classes)
+            classes.append(classes[label])
+        seen |= number.keys()
+        labelled = [(text, number[label]) for text, label in task.labelled]
+        tasks.append(TextTask(task.name, labelled, task.unlabelled))
+        for text in stream.truth.keys() & {*task.unlabelled, *dict(labelled)}:
+            truth[text] = number.get(stream.truth[text], stream.truth[text])
+    return Stream(tasks, stream.tests, classes, truth, stream.about)
+
+
+def merging_classes(classify: Classify, classes: list[str]) -> Classify:
+    """`classify` with one score for each name in `classes`: the highest under that name."""
+    names = list(dict.fromkeys(classes))
+
+    def merged(texts: Sequence[str]) -> Tensor:
+        scores = classify(texts)
+        for extra in range(len(names), len(classes)):
+            first = names.index(classes[extra])
+            scores[:, first] = scores[:, first].maximum(scores[:, extra])
+        return scores[:, : len(names)]
+
+    return merged
 
 
 # Texts: augmentation (section 4.3 of the Meta-Aug paper)

@@ -7,7 +7,7 @@ Each class has a prototype, and an unlabelled text takes the label of the neares
 loop fits a copy of the head to the new texts. An outer step then trains the whole network so that
 this copy is still right on a small memory of every class, which is augmented against overfitting.
 At the sizes that a CPU can run, the printed algorithm does not beat no training, so the default
-makes four deviations. They are defined below `train`, and docs/meta-aug.md has what each is worth.
+deviates from it. The deviations are below `train`, and docs/meta-aug.md has what each is worth.
 
     python meta_aug.py --order 1 --labels 5                    # Table 2's setting, for a GPU
     python meta_aug.py --order 1 --labels 5 --quick            # about five minutes on a CPU
@@ -30,12 +30,20 @@ from torch.optim import Optimizer
 
 import common
 import harness
-from common import Examples, Stream, TextTask
+from common import Classify, Examples, Stream, TextTask
 from harness import Encoder, Record, Run, TaskLog, flag
 
 BATCH_SIZE = 16
 EPISODE_SIZE = 5 * BATCH_SIZE  # m = 5 batches. The paper gives no m, so this is OML-ER's
-DEVIATIONS = ("own-classes", "fresh-prototypes", "running-mean", "prototype-head")
+DEVIATIONS = (
+    "own-classes",
+    "fresh-prototypes",
+    "running-mean",
+    "prototype-head",
+    "true-labels",
+    "sure-texts",
+    "stay-near",
+)
 
 
 @dataclass(frozen=True)
@@ -49,7 +57,7 @@ class Settings(harness.TextSettings):
 
     method: str = "meta-aug"
     inner_lr: float = flag(1e-3, "alpha of Eq. 7")
-    outer_lr: float = flag(3e-5, "beta of Eq. 10", least=0)
+    outer_lr: float = flag(3e-5, "beta of Eq. 10; --quick has 1e-4", least=0)
     memory: int = flag(5, "N_select, the texts kept of each class (Fig. 3)")
     meta_augmentation: Literal["none", "weak", "strong"] = flag("strong", "in Eq. 9 (Table 5)")
     no_augmentation: bool = flag(False, "augment in neither loop (Table 4)")
@@ -99,6 +107,9 @@ class Model(nn.Module):
     def embed(self, texts: Sequence[str]) -> Tensor:
         """h: the features (N, D) of N texts."""
         return self.projection(self.encoder(texts))
+
+    def weights_of_h(self) -> list[nn.Parameter]:
+        return [*self.encoder.parameters(), *self.projection.parameters()]
 
     def logits(self, features: Tensor, head: nn.Module) -> Tensor:
         """g or a copy of it: (N, D) -> (N, classes)."""
@@ -156,15 +167,22 @@ def pseudo_labels(model: Model, features: Tensor, classes: list[int], settings: 
     return allowed[scores[:, allowed].argmax(dim=1)]
 
 
-def select_nearest(model: Model, new: Embedded, stored: Embedded, count: int) -> Embedded:
-    """Of the new and stored texts with each label, the `count` nearest to its prototype."""
+def select_nearest(
+    model: Model, new: Embedded, stored: Embedded, count: int, first: set[tuple[str, int]]
+) -> Embedded:
+    """Of the new and stored texts with each label, the `count` nearest to its prototype.
+
+    The examples in `first` go ahead of all others. In the paper there are none.
+    """
     texts = new.texts + stored.texts
     features = torch.cat([new.features, stored.features])
     labels = torch.cat([new.labels, stored.labels])
     distances = (features - model.prototypes[labels]).norm(dim=1)
     label_of = labels.tolist()
+    ranking = distances.argsort(stable=True).tolist()
+    ranking.sort(key=lambda row: (texts[row], label_of[row]) not in first)
     kept: dict[int, dict[str, int]] = {label: {} for label in label_of}  # label -> text -> row
-    for row in distances.argsort(stable=True).tolist():
+    for row in ranking:
         of_class = kept[label_of[row]]
         if len(of_class) < count:
             of_class.setdefault(texts[row], row)  # a text that comes twice takes one place
@@ -271,6 +289,8 @@ def train(
     augment = harness.Prefetched(augmenter(settings), episodes, run, settings.workers)
     saved |= {"model": model, "optimiser": optimiser}
     saved["memory"] = model.memory  # texts are not in a state_dict
+    protected = labelled_examples(episodes) if settings.uses("true-labels") else set()
+    first_weights = [weight.detach().clone() for weight in model.weights_of_h()]
 
     # This is range(len(episodes)). It also saves `saved`, and restores it in a resumed run.
     for step in run.resumable("train", len(episodes), **saved):  # lines 1 and 18-21
@@ -299,11 +319,11 @@ def train(
         elif episode.labels:
             compute_prototypes(model, new)  # line 6
         if settings.uses("prototype-head"):
-            set_head_rows(model.head, model.prototypes, classes)
+            set_head(model.head, model.prototypes, SOFT)
         adapted = inner_loop(model, model.head, views, labels, settings.inner_lr)  # lines 5 and 9
 
         # Memory sample selection
-        selected = select_nearest(model, new, stored, settings.memory)  # line 12
+        selected = select_nearest(model, new, stored, settings.memory, protected)  # line 12
         if not settings.uses("running-mean"):
             compute_prototypes(model, selected)  # line 13
         update_memory(model, selected)  # line 14
@@ -312,19 +332,30 @@ def train(
 
         # The outer loop
         query, query_labels = model.read_memory()  # line 16
-        query = augment(query, settings.meta_augmentation, step)  # the A(x) of Eq. 9
-        loss = outer_step(model, adapted, query, query_labels, optimiser)  # line 17
-        run.log(loss)
+        if settings.uses("sure-texts"):
+            sure = surest(model, adapted, new)
+            query += sure.texts
+            query_labels = torch.cat([query_labels, sure.labels])
+        if settings.outer_lr > 0:  # 0 gives Table 2's control, which has no outer step
+            query = augment(query, settings.meta_augmentation, step)  # the A(x) of Eq. 9
+            run.log(outer_step(model, adapted, query, query_labels, optimiser))  # line 17
+            if settings.uses("stay-near"):
+                pull_back(model, first_weights, settings.outer_lr)
         after_step(step, labels)
 
 
 # Deviations from the paper. --without NAME leaves one out, and --literal all of them.
 
+SHARP = 64  # what prototype-head multiplies its scores by in a test
+SOFT = 16  # and in training, where SHARP would leave an outer loss near 0, which teaches nothing
+REACH = 1e-3  # how far stay-near lets a weight go
+
 
 def own_classes(episode: Episode, all_classes: list[int]) -> list[int]:
     """own-classes: label a text among its task's classes, or old classes swallow a new task.
 
-    Only those classes' prototypes, memory and head rows are then refreshed in the step.
+    Only those classes' prototypes and memory are then refreshed in the step. `load_stream` sees
+    to it that no two tasks share a class: Amazon's texts are far from Yelp's five prototypes.
     """
     return episode.classes or all_classes  # a task without labels has none of its own
 
@@ -353,21 +384,48 @@ def add_to_running_means(model: Model, new: Embedded) -> None:
 
 
 @torch.no_grad()
-def set_head_rows(head: nn.Linear, prototypes: Tensor, classes: list[int]) -> None:
+def set_head(head: nn.Linear, prototypes: Tensor, sharpness: float) -> None:
     """prototype-head: make the head answer the nearest prototype. By SGD it learns too slowly.
 
     As in Triantafillou et al. 2020: x.c - |c|^2 / 2 is highest for the c that is nearest to x.
-    This overwrites Adam's work on those rows, and `classifier` overwrites every row for a test.
+    This overwrites Adam's work on the head, so what the outer step teaches is kept in h.
     """
-    # After the layer norm |x|^2 is about D, so x.c becomes about 64 * cos(x, c).
-    sharpness = 64 / head.in_features
-    head.weight[classes] = sharpness * prototypes[classes]
-    head.bias[classes] = -sharpness * prototypes[classes].square().sum(dim=1) / 2
+    scale = sharpness / head.in_features  # after the layer norm, |x|^2 is about D
+    head.weight.copy_(scale * prototypes)
+    head.bias.copy_(-scale * prototypes.square().sum(dim=1) / 2)
+
+
+def labelled_examples(episodes: list[Episode]) -> set[tuple[str, int]]:
+    """true-labels: these go first in the memory, or easy texts with guessed labels evict them."""
+    examples: set[tuple[str, int]] = set()
+    for episode in episodes:
+        if episode.labels:
+            examples.update(zip(episode.texts, episode.labels, strict=True))
+    return examples
+
+
+@torch.no_grad()
+def surest(model: Model, adapted: nn.Linear, new: Embedded) -> Embedded:
+    """sure-texts: the query also gets the quarter of the episode whose labels are the likeliest.
+
+    The inner loop trains the head alone, so without this h would see no text but the stored ones.
+    """
+    losses = F.cross_entropy(model.logits(new.features, adapted), new.labels, reduction="none")
+    rows = losses.argsort(stable=True)[: len(losses) // 4]
+    return Embedded([new.texts[row] for row in rows.tolist()], new.features[rows], new.labels[rows])
+
+
+@torch.no_grad()
+def pull_back(model: Model, first_weights: list[Tensor], lr: float) -> None:
+    """stay-near: pull h towards its first weights, or a long stream learns the memory by heart.
+
+    Adam moves a weight by about `lr` a step, which this undoes at a distance of REACH.
+    """
+    for weight, first in zip(model.weights_of_h(), first_weights, strict=True):
+        weight.lerp_(first, lr / (lr + REACH))
 
 
 # Meta-inference (section 4.5) and evaluation
-
-Classify = Callable[[Sequence[str]], Tensor]  # from texts alone to a score for each class
 
 
 @torch.no_grad()
@@ -380,7 +438,7 @@ def classifier(model: Model, settings: Settings) -> Classify:
         prototypes: Tensor = model.prototypes
         if settings.uses("fresh-prototypes"):
             prototypes = prototypes + drift(model, Embedded(texts, features, labels))
-        set_head_rows(head, prototypes, sorted(model.memory))
+        set_head(head, prototypes, SHARP)
     shuffled = default_rng(settings.seed).permutation(len(texts))
     rows = np.resize(shuffled, EPISODE_SIZE).tolist()  # a small memory is repeated
     adapted = inner_loop(model, head, [features[rows]], labels[rows], settings.inner_lr)
@@ -413,6 +471,11 @@ def score_task(task: int, classify: Classify, stream: Stream, log: TaskLog, run:
 
 
 # The experiment, which baselines.py shares
+
+
+def load_stream(settings: Settings) -> Stream:
+    stream = common.load_stream(settings)
+    return common.split_shared_classes(stream) if settings.uses("own-classes") else stream
 
 
 def episodes_of(task: TextTask, number: int) -> list[Episode]:
@@ -448,7 +511,8 @@ def experiment(
             log.note_pseudo_labels(episode.texts, labels)
         if step == last_steps[episode.task]:
             log.note_memory(*model.read_memory())
-            score_task(episode.task, classifier(model, settings), stream, log, run)
+            classify = common.merging_classes(classifier(model, settings), stream.classes)
+            score_task(episode.task, classify, stream, log, run)
 
     train(model, episodes, settings, run, after_step, **log.state)  # the log resumes with the run
     checkpoint = None if settings.no_model else harness.text_checkpoint(model, stream.classes, run)
@@ -467,7 +531,7 @@ def meta_learn(settings: Settings, stream: Stream, episodes: list[Episode], scri
 def main(argv: list[str]) -> Record:
     # The presets apply --quick, and refuse a flag that would have no effect.
     settings = harness.read_flags(Settings, argv, __doc__, harness.meta_aug_presets)
-    stream = common.load_stream(settings)
+    stream = load_stream(settings)
     return meta_learn(settings, stream, all_episodes(stream), __file__)
 
 

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from pathlib import Path
 
+import common
 import meta_aug
 from harness.device import Compute
 from harness.encoder import Encoder
@@ -18,7 +19,7 @@ class MetaAugRun:
     encoder: str  # the name of the one that training began with
     text_columns: list[str]
     label_column: str
-    logits: meta_aug.Classify
+    logits: common.Classify
 
 
 def load_meta_aug_run(folder: Path, compute: Compute) -> MetaAugRun:
@@ -32,6 +33,8 @@ def load_meta_aug_run(folder: Path, compute: Compute) -> MetaAugRun:
     model = meta_aug.Model(encoder, len(classes))
     model.load_state_dict(checkpoint["model"] | encoder.state_dict(prefix="encoder."))
     model.memory = checkpoint["memory"]
-    logits = meta_aug.classifier(model.to(compute.device), settings)
+    classify = meta_aug.classifier(model.to(compute.device), settings)
+    logits = common.merging_classes(classify, classes)
+    names = list(dict.fromkeys(classes))  # tasks that share a class each have a row for it
     columns = list(settings.text_columns)
-    return MetaAugRun(classes, settings.encoder, columns, settings.label_column, logits)
+    return MetaAugRun(names, settings.encoder, columns, settings.label_column, logits)

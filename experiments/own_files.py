@@ -29,6 +29,7 @@ from beyond.api import calibration_error
 from beyond.estimator import Classifier, in_words
 from beyond.features import DEFAULTS, encode, load_features
 from beyond.suggestions import choose
+from experiments.months import draw_months
 from harness import flag, text_sets
 from harness.device import choose_compute, describe
 from harness.files import cached, digest
@@ -44,7 +45,6 @@ ENCODERS = (
 )
 POOL_SIZE = 2500  # the most unlabelled examples in a trial
 POOLS = ("same classes", "half unknown", "only unknown", "skewed", "off-topic")
-LABELS_BY_MONTH = ((5, 5, 5, 5), (5, 5, 5, 1), (5, 5, 1), (), (5, 3, 1), ())  # of each new class
 
 Figures = dict[str, Any]
 
@@ -209,19 +209,11 @@ def suggestions(data: Data, rng: Generator) -> Figures:
 def months(data: Data, rng: Generator) -> Figures:
     """A class has labels only in its first month. One with a single label is also rare."""
     classes = [f"class {k:02}" for k in data.labels.unique().tolist()]
-    order = rng.permutation(len(classes))
-    unused = [rng.permutation(torch.where(data.labels == k)[0]).tolist() for k in order]
-    counts: list[int] = []
-    files = []
-    for new in LABELS_BY_MONTH:
-        rows = []
-        for k, count in enumerate(new, len(counts)):
-            rows += [(unused[k].pop(), classes[order[k]]) for _ in range(count)]
-        counts += new
-        shares = np.where(np.equal(counts, 1), 0.02, 1 / (1 + rng.permutation(len(counts))))
-        for k, size in enumerate(rng.multinomial(400, shares / shares.sum())):
-            rows += [(unused[k].pop(), "") for _ in range(min(size, len(unused[k]) - 5))]
-        files.append([(f"row {row}", label) for row, label in rows])
+    drawn, rare = draw_months(data.labels.numpy(), rng)
+    files = [
+        [(f"row {row}", classes[data.labels[row]] if shown else "") for row, shown in month]
+        for month in drawn
+    ]
 
     def score(files: list[list[tuple[str, str]]]) -> Tensor:
         model = Remembering(data, classes)
@@ -230,7 +222,7 @@ def months(data: Data, rng: Generator) -> Figures:
         return (model.scorer_.confidences(data.test).argmax(dim=1) == data.truth).double()
 
     in_order = score(files)
-    is_rare = torch.isin(data.truth, torch.from_numpy(order[np.equal(counts, 1)]))
+    is_rare = torch.isin(data.truth, torch.from_numpy(rare))
     return {
         "months": in_order.mean(),
         "months, rare classes": in_order[is_rare].mean(),

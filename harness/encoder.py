@@ -143,12 +143,17 @@ class Encoder(nn.Module):
         self, mean_loss: Callable[[list[str], Tensor], Tensor], texts: list[str], labels: Tensor
     ) -> Tensor:
         """`mean_loss(texts, labels).backward()` in a fraction of the memory. Returns the loss."""
+        # A piece has few of the vocabulary's words. A whole table for each is slow on a CPU.
+        words = self.model.get_input_embeddings()
+        words.sparse = self.compute.device.type == "cpu"
         losses = []
         for rows, _ in self.pieces(texts):
             loss = mean_loss([texts[row] for row in rows], labels[to_device(rows, labels.device)])
             share = loss * (len(rows) / len(texts))
             share.backward()
             losses.append(share.detach())
+        words.sparse = False
+        words.weight.grad = words.weight.grad.to_dense()
         return torch.stack(losses).sum()
 
 

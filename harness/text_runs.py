@@ -53,10 +53,19 @@ def meta_aug_presets(settings: Any) -> dict[str, Any]:
         refuse(settings, ["separate_classes"], "without --tasks")
     elif "own-classes" in settings.without:
         refuse(settings, ["without"], "on own-classes with --tasks: see --separate-classes")
-    if not settings.no_augmentation:
-        return text_presets(settings)
-    refuse(settings, ["meta_augmentation", "no_synonyms", "workers"], "with --no-augmentation")
-    return text_presets(settings) | {"meta_augmentation": "none"}
+    if settings.outer_lr == 0:
+        refuse(settings, ["meta_augmentation"], "with --outer-lr 0")
+    presets = text_presets(settings)
+    presets["outer_lr"] = usual_outer_lr(quick=settings.quick, literal=settings.literal)
+    if settings.no_augmentation:
+        refuse(settings, ["meta_augmentation", "no_synonyms", "workers"], "with --no-augmentation")
+        presets["meta_augmentation"] = "none"
+    return presets
+
+
+def usual_outer_lr(*, quick: bool, literal: bool) -> float:
+    """The paper's, but for the short stream of --quick, which has a tenth of the steps."""
+    return 1e-4 if quick and not literal else 3e-5
 
 
 def prepare_synonyms(settings: Any) -> None:
@@ -156,7 +165,8 @@ def ablations(config: dict[str, Any]) -> list[str]:
     words = [dashed(key) for key in switches if config.get(key)]
     words += [f"--without {name}" for name in config.get("without", [])]
     strength = "none" if config.get("no_augmentation") else "strong"
-    defaults = {"meta_augmentation": strength, "memory": 5, "inner_lr": 1e-3, "outer_lr": 3e-5}
+    lr = usual_outer_lr(quick=config.get("quick", False), literal=config.get("literal", False))
+    defaults = {"meta_augmentation": strength, "memory": 5, "inner_lr": 1e-3, "outer_lr": lr}
     for key, default in defaults.items():
         if config.get(key, default) != default:
             words.append(f"{dashed(key)} {config[key]}")

@@ -114,7 +114,7 @@ def test_inner_loop_leaves_the_encoder_untouched_and_memory_within_budget(model,
 
     before = weights(model)
     monkeypatch.setattr(meta_aug, "outer_step", lambda *_: torch.zeros(()))
-    train(model, two_tasks(), check_memory)
+    train(model, two_tasks(), check_memory, without=("stay-near",))
     for name, parameter in model.named_parameters():
         assert parameter.grad is None
         assert name.startswith("head") or torch.equal(parameter, before[name])
@@ -142,6 +142,51 @@ def test_a_prototype_is_the_mean_of_all_its_texts_and_follows_the_network(model)
     torch.testing.assert_close(model.prototypes + drift, expected, atol=1e-4, rtol=0)
 
 
+def test_a_guess_never_evicts_a_true_label(model):
+    episodes = two_tasks()
+    opening = episodes[0]
+    episodes[0] = opening._replace(texts=opening.texts[:4], labels=opening.labels[:4])
+    train(model, episodes)
+    for label in (0, 1):
+        assert set(opening.texts[label:4:2]) < set(model.memory[label])  # and one guess
+
+
+def test_the_surest_texts_are_the_quarter_with_the_likeliest_labels(model):
+    model.counts += 1
+    features = torch.zeros(8, 5)
+    features[:, 2] = torch.tensor([1.0, 7, 3, 9, 0, 2, 8, 4])
+    labels = torch.tensor([2, 2, 2, 0, 2, 2, 2, 2])
+    sure = meta_aug.surest(model, torch.nn.Identity(), Embedded(list("abcdefgh"), features, labels))
+    assert (sure.texts, sure.labels.tolist()) == (["g", "b"], [2, 2])
+
+
+@pytest.mark.parametrize("lr", [3e-5, 1e-2])
+def test_steps_of_one_size_in_one_direction_end_at_stay_nears_reach(model, lr):
+    weight = model.projection[0].weight
+    first = weight.detach().clone()
+    first_weights = [each.detach().clone() for each in model.weights_of_h()]
+    for _ in range(300):
+        weight.data += lr
+        meta_aug.pull_back(model, first_weights, lr)
+    torch.testing.assert_close(weight, first + meta_aug.REACH, atol=1e-5, rtol=0)
+
+
+def test_a_shared_class_is_split_for_training_and_merged_for_a_test():
+    tasks = [
+        common.TextTask("shops", [("good shop", 0), ("bad shop", 1)], ["fine shop"]),
+        common.TextTask("books", [("bad book", 1), ("news", 2)], ["dull book"]),
+    ]
+    truth = {"fine shop": 0, "dull book": 1}
+    stream = common.split_shared_classes(common.Stream(tasks, {}, ["+", "-", "news"], truth, {}))
+    assert stream.classes == ["+", "-", "news", "-"]
+    assert stream.tasks[0] == tasks[0]
+    assert stream.tasks[1].labelled == [("bad book", 3), ("news", 2)]
+    assert stream.truth == {"fine shop": 0, "dull book": 3}
+    scores = torch.tensor([[2.0, 0, 1, 3], [2, 1, 0, -torch.inf]])
+    merged = common.merging_classes(lambda texts: scores, stream.classes)(["one", "two"])
+    assert merged.tolist() == [[2, 3, 1], [2, 1, 0]]
+
+
 def test_the_default_strong_augmentation_runs_where_wordnet_is_present(files, monkeypatch):
     if not all(map(nltk_has, NLTK_PACKAGES)):
         pytest.skip("WordNet is not installed")
@@ -160,7 +205,7 @@ def test_the_default_strong_augmentation_runs_where_wordnet_is_present(files, mo
 
 def test_a_head_from_prototypes_answers_the_nearest(model):
     model.prototypes.normal_()
-    meta_aug.set_head_rows(model.head, model.prototypes, list(range(5)))
+    meta_aug.set_head(model.head, model.prototypes, meta_aug.SOFT)
     x = torch.randn(100, model.head.in_features)
     assert torch.equal(model.head(x).argmax(1), torch.cdist(x, model.prototypes).argmin(1))
 
@@ -231,10 +276,18 @@ def test_the_benchmark_has_33_classes_and_190_labels_in_one_pass(small, capsys):
     assert [len(entry["accuracy"]) for entry in result["history"]] == [1, 2, 3, 4, 5]
     assert all(set(entry["right"]) == {"pseudo-labels", "memory"} for entry in result["history"])
     memory = stored("run")[1]
-    assert len(memory) == 33 and sum(map(len, memory.values())) == 165
+    assert len(memory) == 38 and sum(map(len, memory.values())) == 190
+    assert all(entry["right"]["memory"] == 100 for entry in result["history"])  # the true labels
+    loaded = load_meta_aug_run(Path("run"), CPU)
+    assert len(loaded.classes) == loaded.logits(["a text"]).shape[1] == 33
     assert Path("run/accuracy.png").exists()
     printed = capsys.readouterr()
     assert "63.4" in printed.out.splitlines()[-1] and "--no-synonyms" in printed.err
+
+
+def test_as_printed_the_memory_has_165_texts(small):
+    meta_aug.main([*small, "--literal", "--no-synonyms", "--out", "run"])
+    assert [len(texts) for texts in stored("run")[1].values()] == [5] * 33
 
 
 def test_replacing_the_hidden_labels_changes_no_weight(small, monkeypatch):

@@ -12,6 +12,7 @@ import torch
 from transformers import logging
 
 import common
+from experiments import months
 from harness import Encoder, TextSettings, UserError, remembering, text_sets
 from harness.device import choose_compute
 from tests.conftest import DATA_DIR, real_data
@@ -152,3 +153,19 @@ def test_nearest_mean_goes_by_cosine_and_never_answers_a_class_without_examples(
     queries = torch.tensor([[0.1, 0], [4, 5], [-1, -0.1]])
     scores = common.nearest_mean(examples, torch.tensor([0, 0, 2]), queries)
     assert scores.argmax(dim=1).tolist() == [0, 2, 2]
+
+
+def test_the_months_hide_most_labels_and_overwrite_nothing(monkeypatch):
+    rows = [(f"text {row}", row % 14) for row in range(14_000)]
+    monkeypatch.setattr(text_sets, "train_and_test", lambda *_: (rows[28:], rows[:28], True))
+    months.main(["--out", "months"])
+    files = [f"months/month-{number}.csv" for number in range(1, 7)]
+    settings = TextSettings(tasks=tuple(map(Path, files)), test=(Path("months/test.csv"),))
+    stream = common.load_stream(settings)
+    assert stream.about["labelled"] == [20, 16, 11, 0, 9, 0]
+    assert stream.about["unlabelled"] == [400] * 6
+    for task in stream.tasks:
+        for text, label in task.labelled:
+            assert stream.classes[label] == f"class {int(text.split()[1]) % 14 + 1}"
+    with pytest.raises(UserError, match="exists"):
+        months.main(["--out", "months"])

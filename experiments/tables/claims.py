@@ -101,6 +101,7 @@ def meta_aug_claims() -> Iterator[Claim]:
     yield claim("Unlabelled text helps: Meta-Aug beats `frozen`", ours, frozen, controls=())
     printed = "Meta-Aug as printed, 5 labels"
     yield claim("As printed, Meta-Aug beats `frozen`", printed, frozen, controls=())
+    yield claim("The outer step helps", ours, "No outer step, 5 labels")
     yield claim("All tasks at once gain under 4 points", "SS-MTL, 5 labels", ours, within=4)
     yield claim("Every label gains under 6 points (the paper: 5.4)", "FSCL", ours, within=6)
     yield claim("Meta-Aug ends higher than PSCL", ours, "PSCL, 5 labels", controls=(frozen,))

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from experiments.class_incremental import BUFFERS, METHODS, NO_BUFFER, TUNED
 from harness.text_sets import ORDERS
+from meta_aug import DEVIATIONS
 
 BUDGETS = ("paper", "cpu", "smoke")
 
@@ -42,7 +43,7 @@ GREY_TRAINING = Part("--steps 6000 --outer-lr 1e-3 --schedule anneal", "--steps 
 ANML_TRAINING = Part("--steps 2000 --schedule anneal", "--steps 5", (24, 9, 0))
 GREY_TEST = Part("--ways 10 50 200 --test-draws 10", ONE_EPISODE, (0.5, 1, 0.15))
 GREY_FULL_TEST = Part("--ways 10 50 200", ONE_EPISODE, (0.5, 2, 0.15))  # MEML and its control
-LONG = "--filters 128 --steps 15000 --outer-lr 1e-3 --schedule anneal"  # of fusion-contrastive
+LONG = "--filters 128 --steps 30000 --outer-lr 1e-3 --schedule anneal"  # of fusion-contrastive
 LONG_RUN = Part("", f"--filters 8 --steps 5 {ONE_EPISODE}", (1.5, 16, 0.15))
 QUICK_RUN = LONG_RUN._replace(minutes=(1, 12, 0.3))
 ACAI = Part("", "--embedding-steps 2 --clusters 50", (0.5, 14, 0.4))
@@ -62,6 +63,11 @@ FEW_SHOT_TEST = Part("--test-tasks 200", "--test-tasks 2", (0.3, 0.3, 0.15))
 
 TINY_ENCODER = "--encoder google/bert_uncased_L-2_H-128_A-2 --max-tokens 16"
 TEXTS = Part("--quick", f"{TINY_ENCODER} --train-size 80 --test-size 20", (5, 5, 0.2))
+DEVIATION_TEXTS = Part("--quick --train-size 400 --test-size 500", TEXTS.smoke, (5, 1.5, 0.2))
+E5 = "--encoder intfloat/e5-small-v2 --max-tokens 64 --train-size 400 --test-size 500"
+BERT = "--max-tokens 64 --train-size 1000 --test-size 500"
+SHORT_STREAM = "--outer-lr 1e-4"  # as --quick has it
+LARGER_ENCODER = Part("", TEXTS.smoke, (1, 15, 0.2))
 TEXT_RECIPE = Part("", TEXTS.smoke, (0.3, 0.4, 0.2))  # once the first has filled the cache
 TINY_RECIPE = f"--train-size 500 --epochs 1 --split validation {ONE_EPISODE}"
 IMAGE_RECIPE = Part("", TINY_RECIPE, (1, 29, 0.6))
@@ -88,6 +94,7 @@ OMNIGLOT_ABLATIONS = {
 TRAINED_HEAD = "meta_aug.py --without prototype-head"
 TEXT_METHODS = {  # likewise, against Meta-Aug's
     "meta-aug": ("meta_aug.py", 1),
+    "no-outer-step": ("meta_aug.py --outer-lr 0", 0.5),
     "literal": ("meta_aug.py --literal", 1),
     "pscl": ("baselines.py pscl --literal", 0.3),  # a head set from prototypes would be `frozen`
     "ss-mtl": ("baselines.py ss-mtl", 1),
@@ -258,6 +265,27 @@ def meta_aug_runs() -> dict[str, Entry]:
     return runs
 
 
+def meta_aug_studies() -> dict[str, Entry]:
+    """Ours: what each deviation is worth, and larger encoders on short streams."""
+    command = "meta_aug.py --order 1 --labels 5 --split validation"
+    runs = {"deviations": Entry(command, [DEVIATION_TEXTS])}
+    for name in DEVIATIONS:
+        runs[f"without-{name}"] = Entry(f"{command} --without {name}", [DEVIATION_TEXTS])
+    ours = f"meta_aug.py {SHORT_STREAM}"
+    frozen = "baselines.py frozen"
+    control = [LARGER_ENCODER.times(0.1)]
+    for labels in (1, 5):
+        flags = f"{E5} --labels {labels} --order"
+        runs[f"e5-frozen-labels{labels}"] = Entry(f"{frozen} {flags} 1", control)
+        for order in ORDERS:
+            name = f"e5-labels{labels}-order{order}"
+            runs[name] = Entry(f"{ours} {flags} {order}", [LARGER_ENCODER])
+    flags = f"{BERT} --labels 5 --order 1"
+    runs["bert-labels5-order1"] = Entry(f"meta_aug.py {flags}", [LARGER_ENCODER.times(6)])
+    runs["bert-frozen-labels5"] = Entry(f"{frozen} {flags}", control)
+    return runs
+
+
 def recipe_runs() -> dict[str, Entry]:
     images = "-m beyond.images --dataset"
     runs = {
@@ -281,7 +309,7 @@ def recipe_runs() -> dict[str, Entry]:
 
 
 RUNS = omniglot_runs() | contrastive_runs() | few_shot_runs() | colour_runs()
-RUNS |= class_incremental_runs() | meta_aug_runs() | recipe_runs()
+RUNS |= class_incremental_runs() | meta_aug_runs() | meta_aug_studies() | recipe_runs()
 
 
 def is_embedding(name: str) -> bool:

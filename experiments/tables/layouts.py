@@ -357,7 +357,8 @@ def sweep(title: str, axis: str, stem: str, xs: Sequence[int]) -> Table:
 def meta_aug_tables(budget: str) -> dict[str, Table]:
     orders = [1] if budget == "cpu" else list(ORDERS)
     methods = {"PSCL": "pscl", "Meta-Aug as printed": "literal", "Meta-Aug": "meta-aug"}
-    methods = by_labels(methods | {"SS-MTL": "ss-mtl", "Frozen": "frozen"}) | {"FSCL": "fscl"}
+    methods |= {"SS-MTL": "ss-mtl", "No outer step": "no-outer-step", "Frozen": "frozen"}
+    methods = by_labels(methods) | {"FSCL": "fscl"}
     parts = {"Both parts": "trained-head", "No augmentation": "no-augmentation"}
     parts |= {"Pseudo-labels from the head": "head-labels", "Neither part": "neither"}
     strengths = {"None": "meta-none", "Weak": "meta-weak", "Strong": "meta-aug"}
@@ -380,6 +381,61 @@ def meta_aug_tables(budget: str) -> dict[str, Table]:
         borrowed = [] if name == "meta-aug-2" else made["meta-aug-2"].runs()
         made[name] = table._replace(note=note, borrowed=borrowed)
     return made
+
+
+def task_row(runs: Sequence[str], paper: float | None = None) -> list[Cell | None]:
+    """Each task's final accuracy, and then Eq. 12, as means over these runs."""
+
+    def task_accuracy(*records: Record, task: str) -> Reading:
+        return [mean(record["history"][-1]["accuracy"][task] for record in records)]
+
+    tasks = [Cell(tuple(runs), partial(task_accuracy, task=task)) for task in ORDERS[1]]
+    return [*tasks, Cell(tuple(runs), mean_accuracy, paper)]
+
+
+def meta_aug_studies() -> dict[str, Table]:
+    def every_order(stem: str) -> list[str]:
+        return [f"{stem}-order{order}" for order in ORDERS]
+
+    paper = published.META_AUG_MEANS
+    columns = [*ORDERS[1], "accuracy"]
+    any_order = "The order makes no difference to Frozen."
+    outer_step: Rows = {
+        "Meta-Aug": task_row(every_order("meta-aug-labels5"), paper["meta-aug-labels5"]),
+        "No outer step": task_row(every_order("no-outer-step-labels5")),
+        "Frozen": task_row(["frozen-labels5-order1"]),
+    }
+    encoders: Rows = {}
+    for text, labels in {"5 labels": "labels5", "1 label": "labels1"}.items():
+        runs = every_order(f"e5-{labels}")
+        encoders[f"e5-small-v2, {text}"] = task_row(runs, paper[f"meta-aug-{labels}"])
+        encoders[f"e5-small-v2, {text}, Frozen"] = task_row([f"e5-frozen-{labels}"])
+    on_order_1 = published.META_AUG["meta-aug-labels5"][0]
+    encoders["BERT-base, 5 labels"] = task_row(["bert-labels5-order1"], on_order_1)
+    encoders["BERT-base, 5 labels, Frozen"] = task_row(["bert-frozen-labels5"])
+    deviations: Rows = {"All deviations": task_row(["deviations"])}
+    for name in grid.DEVIATIONS:
+        deviations[f"--without {name}"] = task_row([f"without-{name}"])
+    budgets = (
+        "These runs are smaller than the paper's, and the same at the `paper` and `cpu` budgets. "
+        f"e5-small-v2 is the mean of four orders with `{grid.E5} {grid.SHORT_STREAM}`. BERT-base "
+        f"is order 1 with `{grid.BERT}`. {any_order}"
+    )
+    return {
+        "meta-aug-outer-step": Table(
+            "Our table: Meta-Aug's outer step",
+            columns,
+            outer_step,
+            f"These are means of the four orders, with 5 labels a class. {any_order}",
+        ),
+        "meta-aug-encoders": Table("Our table: Meta-Aug's encoder", columns, encoders, budgets),
+        "meta-aug-deviations": Table(
+            "Our table: Meta-Aug's deviations",
+            columns,
+            deviations,
+            "These are validation texts of order 1, with 5 labels a class.",
+        ),
+    }
 
 
 # Our recipes
@@ -416,7 +472,8 @@ def recipe_tables(budget: str) -> dict[str, Table]:
 @cache
 def tables(budget: str) -> dict[str, Table]:
     """Those that the budget can make, by name."""
-    every = fusion_tables(budget) | meta_aug_tables(budget) | recipe_tables(budget)
+    every = fusion_tables(budget) | meta_aug_tables(budget) | meta_aug_studies()
+    every |= recipe_tables(budget)
     return {
         name: table
         for name, table in every.items()
