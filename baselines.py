@@ -185,6 +185,7 @@ def pscl(argv: list[str]) -> Record:
     """The labelled texts alone. Without --equal-steps the paper's take five outer steps."""
     settings = harness.read_flags(PsclSettings, argv, __doc__, harness.meta_aug_presets)
     harness.refuse(settings, ["no_prototype_labels"], "on pscl, which makes no pseudo-label")
+    harness.refuse_without(settings, ["true-labels"], "on pscl, which makes no pseudo-label")
     stream = meta_aug.load_stream(settings)
     episodes: list[Episode] = []
     for number, task in enumerate(stream.tasks):
@@ -215,6 +216,7 @@ def fscl(argv: list[str]) -> Record:
     """Every text keeps its label."""
     settings = harness.read_flags(meta_aug.Settings, argv, __doc__, harness.meta_aug_presets)
     harness.refuse(settings, ["labels", "no_prototype_labels"], "on fscl, which labels every text")
+    harness.refuse_without(settings, ["true-labels"], "on fscl, which labels every text")
     if settings.tasks:
         raise UserError("fscl needs every text's label. For fully labelled files, use pscl")
     settings = replace(settings, method="fscl", labels=None)

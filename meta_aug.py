@@ -7,10 +7,11 @@ Each class has a prototype, and an unlabelled text takes the label of the neares
 loop fits a copy of the head to the new texts. An outer step then trains the whole network so that
 this copy is still right on a small memory of every class, which is augmented against overfitting.
 At the sizes that a CPU can run, the printed algorithm does not beat no training, so the default
-deviates from it. The deviations are below `train`, and docs/meta-aug.md has what each is worth.
+deviates from it. To follow the paper's method, read every `settings.uses(...)` as False. The
+deviations are defined below `train`, and docs/meta-aug.md has what each is worth.
 
     python meta_aug.py --order 1 --labels 5                    # Table 2's setting, for a GPU
-    python meta_aug.py --order 1 --labels 5 --quick            # about five minutes on a CPU
+    python meta_aug.py --order 1 --labels 5 --quick            # a few minutes on a CPU
     python meta_aug.py --order 1 --quick --literal             # Algorithm 1 as it is printed
     python meta_aug.py --tasks jan.csv feb.csv --test test.csv # text,label; a label may be blank
 """
@@ -43,6 +44,7 @@ DEVIATIONS = (
     "true-labels",
     "sure-texts",
     "stay-near",
+    "equal-lengths",
 )
 
 
@@ -65,7 +67,7 @@ class Settings(harness.TextSettings):
     no_synonyms: bool = flag(False, "strong augmentation without WordNet")
     literal: bool = flag(False, "Algorithm 1 with none of our deviations")
     without: tuple[str, ...] = flag((), "leave out these deviations", choices=DEVIATIONS)
-    separate_classes: bool = flag(False, "each file of --tasks has a label of all its classes")
+    separate_classes: bool = flag(False, "a --tasks file has only the classes labelled in it")
     no_model: bool = flag(False, "keep the scores alone: BERT-base takes 440 MB")
     workers: int | None = flag(
         None, "processes that augment ahead (default: up to 8 with a GPU)", least=0, recorded=False
@@ -336,7 +338,7 @@ def train(
             sure = surest(model, adapted, new)
             query += sure.texts
             query_labels = torch.cat([query_labels, sure.labels])
-        if settings.outer_lr > 0:  # 0 gives Table 2's control, which has no outer step
+        if settings.outer_lr > 0:  # 0 gives our control, which has no outer step
             query = augment(query, settings.meta_augmentation, step)  # the A(x) of Eq. 9
             run.log(outer_step(model, adapted, query, query_labels, optimiser))  # line 17
             if settings.uses("stay-near"):
@@ -425,6 +427,15 @@ def pull_back(model: Model, first_weights: list[Tensor], lr: float) -> None:
         weight.lerp_(first, lr / (lr + REACH))
 
 
+def equal_lengths(prototypes: Tensor) -> Tensor:
+    """equal-lengths: in a test all prototypes get their mean length, so the nearest is by cosine.
+
+    The mean of many texts is shorter than that of a few, so a common class would hide a rare one.
+    """
+    lengths = prototypes.norm(dim=1)  # 0 for a class that has not come yet
+    return F.normalize(prototypes) * lengths.sum() / lengths.count_nonzero()
+
+
 # Meta-inference (section 4.5) and evaluation
 
 
@@ -438,6 +449,8 @@ def classifier(model: Model, settings: Settings) -> Classify:
         prototypes: Tensor = model.prototypes
         if settings.uses("fresh-prototypes"):
             prototypes = prototypes + drift(model, Embedded(texts, features, labels))
+        if settings.uses("equal-lengths"):
+            prototypes = equal_lengths(prototypes)
         set_head(head, prototypes, SHARP)
     shuffled = default_rng(settings.seed).permutation(len(texts))
     rows = np.resize(shuffled, EPISODE_SIZE).tolist()  # a small memory is repeated

@@ -1,6 +1,6 @@
 """A finished run of meta_aug.py, or of a baseline that shares its model, as a predictor."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import common
@@ -23,8 +23,10 @@ class MetaAugRun:
 
 
 def load_meta_aug_run(folder: Path, compute: Compute) -> MetaAugRun:
-    config = read_result(folder, ("meta-aug", "pscl", "ss-mtl", "fscl"))["config"]
-    settings = from_config(meta_aug.Settings, config)
+    result = read_result(folder, ("meta-aug", "pscl", "ss-mtl", "fscl"))
+    settings = from_config(meta_aug.Settings, result["config"])
+    if result["format"] == 1:  # which measured distances to the prototypes as they were
+        settings = replace(settings, without=(*settings.without, "equal-lengths"))
     if settings.no_model:
         raise UserError(f"{folder} was run with --no-model, so it holds no weights to predict with")
     checkpoint = read_tensors(folder / "checkpoint.pt")

@@ -27,6 +27,7 @@ from harness.text_runs import (
     meta_aug_presets,
     predict_texts,
     prepare_synonyms,
+    refuse_without,
     run_on_texts,
     text_checkpoint,
 )

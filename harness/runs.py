@@ -120,7 +120,10 @@ class Run:
         saved = read_tensors(path)
         self.seconds = saved["seconds"] | self.seconds
         for name, part in state.items():
-            restore_part(part, saved["state"][name])
+            try:
+                restore_part(part, saved["state"][name])
+            except RuntimeError as error:  # other code made it, and --accept-new-code was given
+                raise UserError(f"{path} has a {name} of another shape: {OTHER_FOLDER}") from error
         if saved["step"] < total:
             say(f"Resuming {phase} at step {saved['step']:,} of {total:,}")
         return saved["step"]

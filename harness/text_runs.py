@@ -51,16 +51,25 @@ def meta_aug_presets(settings: Any) -> dict[str, Any]:
         refuse(settings, ["without", "separate_classes"], "with --literal")
     if not settings.tasks:
         refuse(settings, ["separate_classes"], "without --tasks")
-    elif "own-classes" in settings.without:
-        refuse(settings, ["without"], "on own-classes with --tasks: see --separate-classes")
+    else:
+        refuse_without(settings, ["own-classes"], "with --tasks: see --separate-classes")
     if settings.outer_lr == 0:
         refuse(settings, ["meta_augmentation"], "with --outer-lr 0")
+        refuse_without(settings, ["sure-texts", "stay-near"], "with --outer-lr 0")
+    if "prototype-head" in settings.without:
+        refuse_without(settings, ["equal-lengths"], "without prototype-head, of which it is a part")
     presets = text_presets(settings)
     presets["outer_lr"] = usual_outer_lr(quick=settings.quick, literal=settings.literal)
     if settings.no_augmentation:
         refuse(settings, ["meta_augmentation", "no_synonyms", "workers"], "with --no-augmentation")
         presets["meta_augmentation"] = "none"
     return presets
+
+
+def refuse_without(settings: Any, deviations: list[str], reason: str) -> None:
+    for name in deviations:
+        if name in settings.without:
+            raise UserError(f"--without {name} has no effect {reason}")
 
 
 def usual_outer_lr(*, quick: bool, literal: bool) -> float:

@@ -210,6 +210,11 @@ def test_a_head_from_prototypes_answers_the_nearest(model):
     assert torch.equal(model.head(x).argmax(1), torch.cdist(x, model.prototypes).argmin(1))
 
 
+def test_with_equal_lengths_the_nearest_prototype_is_by_cosine():
+    prototypes = torch.tensor([[6.0, 0], [0, 2], [0, 0]])  # the last class has not come yet
+    assert meta_aug.equal_lengths(prototypes).tolist() == [[4, 0], [0, 4], [0, 0]]
+
+
 def test_inference_changes_nothing_and_ignores_a_texts_neighbours(model):
     episodes = two_tasks()
     train(model, episodes, outer_lr=1e-3)
@@ -348,7 +353,8 @@ def test_each_ablation_flag_changes_the_computation(small):
                 str(number),
             ]
         )
-        learnt.append(repr(stored(str(number))[:2]))
+        scores = load_meta_aug_run(Path(str(number)), CPU).logits(["a text"])
+        learnt.append(repr(scores.tolist()))
     assert len(set(learnt)) == len(variants)
 
 
@@ -360,6 +366,16 @@ def test_a_stopped_run_ends_as_an_unbroken_one(files, monkeypatch):
     assert phases == {"train", "test 1", "test 2"}
     assert stored("whole") == stored("broken")
     assert json.loads(Path("broken/result.json").read_text())["history"] == whole["history"]
+
+
+def test_a_checkpoint_with_other_classes_is_refused_in_one_line(small, monkeypatch):
+    argv = [*small, "--no-synonyms", "--out", "run"]
+    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+        patch.setattr(common, "split_shared_classes", lambda stream: stream)  # as in format 1
+        patch.setattr(harness.TaskLog, "finish", lambda *_: 1 / 0)
+        meta_aug.main(argv)
+    with pytest.raises(UserError, match="a model of another shape"):
+        meta_aug.main(argv)
 
 
 def test_the_command_learns_users_files_and_workers_change_nothing(files):
@@ -454,6 +470,8 @@ def test_the_built_in_docstrings_need_no_data(tiny_encoder):
         "--tasks a.csv --labels 1",
         "--no-augmentation --no-synonyms",
         "--literal --without own-classes",
+        "--outer-lr 0 --without stay-near",
+        "--without prototype-head equal-lengths",
         "--order 2 --only yelp",
         "--encoding cp1252",
         "--docstrings --singles run",
