@@ -16,12 +16,14 @@ from torch._C import _functorch
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
+import common
 from harness.device import Compute
 
 CARD = torch.device("cuda:0")
 HOST = torch.device("cpu")
 ANSWERS = {"device": CARD, "is_cuda": True, "is_cpu": False}
 MAY_MIX = {"copy_", "__set__", "_has_compatible_shallow_copy_type"}
+MARKED = {}  # by address. They are kept alive, so that no other storage gets that address
 NOT_IN_A_GRAPH = {
     torch.Tag.data_dependent_output,
     torch.Tag.dynamic_output_shape,
@@ -40,7 +42,7 @@ def storage(tensor):
 
 
 def on_card(tensor):
-    return hasattr(storage(tensor), "on_card")
+    return storage(tensor)._cdata in MARKED
 
 
 def tensors_in(values):
@@ -53,7 +55,7 @@ def tensors_in(values):
 
 def mark(result):
     for tensor in tensors_in(result):
-        storage(tensor).on_card = True
+        MARKED[storage(tensor)._cdata] = storage(tensor)
     return result
 
 
@@ -148,6 +150,8 @@ class PretendCard(TorchFunctionMode):
 def install(monkeypatch):
     """Replace what the harness calls in `torch.cuda`, and return the mode to enter."""
     card = PretendCard()
+    MARKED.clear()
+    common.pixel_centres.cache_clear()  # it may hold tensors of an earlier card
     for name in ("Stream", "CUDAGraph", "current_stream", "graph_pool_handle"):
         monkeypatch.setattr(torch.cuda, name, Mock)
     replacements = {

@@ -76,6 +76,7 @@ def test_photo_encoders(name):
     model.save_pretrained("encoder")
     processor.save_pretrained("encoder")
     images = [Image.fromarray(torch.randint(256, (20, 20, 3)).byte().numpy()) for _ in range(2)]
+    processor = hf.AutoImageProcessor.from_pretrained("encoder")
     pixels = processor(images, return_tensors="pt")["pixel_values"]
     assert_gives("photos", "encoder", images, intended(model, pixels))
 

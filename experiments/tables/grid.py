@@ -43,7 +43,8 @@ GREY_TRAINING = Part("--steps 6000 --outer-lr 1e-3 --schedule anneal", "--steps 
 ANML_TRAINING = Part("--steps 2000 --schedule anneal", "--steps 5", (24, 9, 0))
 GREY_TEST = Part("--ways 10 50 200 --test-draws 10", ONE_EPISODE, (0.5, 1, 0.15))
 GREY_FULL_TEST = Part("--ways 10 50 200", ONE_EPISODE, (0.5, 2, 0.15))  # MEML and its control
-LONG = "--filters 128 --steps 30000 --outer-lr 1e-3 --schedule anneal"  # of fusion-contrastive
+LONG = "--filters 128 --outer-lr 1e-3 --schedule anneal"  # of fusion-contrastive
+LONG_STEPS = {"": 15_000, "-twice": 30_000}  # by the ending of the run's name
 LONG_RUN = Part("", f"--filters 8 --steps 5 {ONE_EPISODE}", (1.5, 16, 0.15))
 QUICK_RUN = LONG_RUN._replace(minutes=(1, 12, 0.3))
 ACAI = Part("", "--embedding-steps 2 --clusters 50", (0.5, 14, 0.4))
@@ -62,7 +63,7 @@ FEW_SHOT_TRAINING = Part("--steps 400 --tasks 1", "--steps 2 --tasks 1", (6, 0.8
 FEW_SHOT_TEST = Part("--test-tasks 200", "--test-tasks 2", (0.3, 0.3, 0.15))
 
 TINY_ENCODER = "--encoder google/bert_uncased_L-2_H-128_A-2 --max-tokens 16"
-TEXTS = Part("--quick", f"{TINY_ENCODER} --train-size 80 --test-size 20", (5, 5, 0.2))
+TEXTS = Part("--quick", f"{TINY_ENCODER} --train-size 80 --test-size 20", (5, 4, 0.2))
 DEVIATION_TEXTS = Part("--quick --train-size 400 --test-size 500", TEXTS.smoke, (5, 1.5, 0.2))
 E5 = "--encoder intfloat/e5-small-v2 --max-tokens 64 --train-size 400 --test-size 500"
 BERT = "--max-tokens 64 --train-size 1000 --test-size 500"
@@ -161,15 +162,19 @@ def contrastive_runs() -> dict[str, Entry]:
     meml = "meml.py --dataset omniglot"
     ours = "--embedding contrastive"
     embedding = "omniglot-contrastive-embedding"
-    long_parts = [LONG_RUN, cached(CONTRASTIVE)]
     quick_parts = [QUICK_RUN, cached(ACAI)]  # those ten minutes include a short embedding
-    return {
+    runs = {
         embedding: Entry(f"fusion_tasks.py --dataset omniglot {ours}", [CONTRASTIVE]),
-        "omniglot-contrastive-meml": Entry(f"{meml} {ours} {LONG}", long_parts, embedding),
-        "omniglot-long-oracle-meml": Entry(f"{meml} --oracle {LONG}", [LONG_RUN]),
         "omniglot-quick-memlx": Entry(f"{meml} --memlx --quick", quick_parts),
         "omniglot-quick-contrastive": Entry(f"{meml} {ours} --quick", quick_parts),
     }
+    for suffix, steps in LONG_STEPS.items():
+        flags = f"{LONG} --steps {steps}"
+        size = LONG_RUN.times(steps / 15_000)
+        contrastive = Entry(f"{meml} {ours} {flags}", [size, cached(CONTRASTIVE)], embedding)
+        runs[f"omniglot-contrastive-meml{suffix}"] = contrastive
+        runs[f"omniglot-long-oracle-meml{suffix}"] = Entry(f"{meml} --oracle {flags}", [size])
+    return runs
 
 
 def few_shot_runs() -> dict[str, Entry]:

@@ -144,9 +144,11 @@ def contrastive_table(budget: str) -> Table:
     rows = {
         "MEMLX on ACAI, `--quick`": row("omniglot-quick-memlx"),
         "MEML on contrastive, `--quick`": row("omniglot-quick-contrastive"),
-        "MEML on contrastive": row("omniglot-contrastive-meml"),
-        "Oracle MEML": row("omniglot-long-oracle-meml", printed_as="omniglot-oracle-meml"),
     }
+    for suffix, steps in grid.LONG_STEPS.items():
+        rows[f"MEML on contrastive, {steps:,} steps"] = row(f"omniglot-contrastive-meml{suffix}")
+        oracle = row(f"omniglot-long-oracle-meml{suffix}", printed_as="omniglot-oracle-meml")
+        rows[f"Oracle MEML, {steps:,} steps"] = oracle
     columns = [f"finetune@{n}" for n in ways] + [f"prototype@{ways[-1]}"]
     note = (
         "These runs are smaller than the paper's, and the same at the `paper` and `cpu` budgets. "
