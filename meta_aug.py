@@ -292,7 +292,8 @@ def train(
     saved |= {"model": model, "optimiser": optimiser}
     saved["memory"] = model.memory  # texts are not in a state_dict
     protected = labelled_examples(episodes) if settings.uses("true-labels") else set()
-    first_weights = [weight.detach().clone() for weight in model.weights_of_h()]
+    if settings.uses("stay-near"):
+        first_weights = [weight.detach().clone() for weight in model.weights_of_h()]
 
     # This is range(len(episodes)). It also saves `saved`, and restores it in a resumed run.
     for step in run.resumable("train", len(episodes), **saved):  # lines 1 and 18-21

@@ -32,9 +32,8 @@ def choose_compute(name: str | None = None, precision: str = "auto") -> Compute:
     if name.split(":")[0] not in ("cpu", "cuda"):
         raise UserError(f"--device {name}: choose cpu, cuda or cuda:N")
     try:
-        device = torch.ones(
-            1, device=name
-        ).device  # a kernel: this build may have none for the card
+        # `ones` launches a kernel, and this build may have none for the card.
+        device = torch.ones(1, device=name).device
     except (RuntimeError, AssertionError) as error:
         raise UserError(f"--device {name} is not available: {first_line(error)}") from error
     if device.type == "cuda":
