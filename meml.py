@@ -212,14 +212,16 @@ def meta_train(
         optimiser.step()  # line 20, Eq. 7
         return loss.detach()
 
+    hardest_of = harness.graphed(partial(hardest, model))
+
     # This is range(steps). It also saves the named objects, and restores them in a resumed run.
     for step in run.resumable("meta-train", settings.steps, model=model, optimiser=optimiser):
         rng = default_rng([settings.seed, step])  # so that a resumed run gets the same tasks
         task = tasks.sample(rng)  # line 5, Eq. 1-2
         reset_classes(model.head, task.support_labels[:1], rng)  # line 6
         if settings.memlx:  # lines 9 to 14, Eq. 8-9
-            support = hardest(model, augment(task.support, rng), task.support_labels)
-            query = hardest(model, augment(task.query, rng), task.query_labels)
+            support = hardest_of(augment(task.support, rng), task.support_labels)
+            query = hardest_of(augment(task.query, rng), task.query_labels)
             task = task._replace(support=support, query=query)
         if settings.schedule == "anneal":
             # Deviation: beta falls evenly to 0 over the second half, which lets a short run settle.
