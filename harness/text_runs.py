@@ -22,6 +22,7 @@ from harness.text_sets import TextSettings, require_wordnet, text_presets
 
 NAMES = {"meta-aug": "Meta-Aug", "pscl": "PSCL", "ss-mtl": "SS-MTL", "fscl": "FSCL"}
 TEST_BATCH = 128
+TEXTS_AN_ORDER = 16  # for a worker. Sending each text alone would keep the main process busy
 
 
 def run_on_texts(
@@ -233,7 +234,7 @@ class Prefetched:
     ) -> None:
         self.augment = augment
         self.episodes = episodes
-        self.ordered: dict[tuple[str, str, int], Future] = {}
+        self.ordered: dict[tuple[str, str, int], tuple[Future, int]] = {}
         self.pool = None
         if workers is None:
             workers = 0 if run.device.type == "cpu" else min(8, usable_cores() - 1)
@@ -243,24 +244,26 @@ class Prefetched:
             weakref.finalize(self, self.pool.shutdown, cancel_futures=True)
 
     def __call__(self, texts: list[str], strength: str, step: int) -> list[str]:
-        self.ordered = {key: future for key, future in self.ordered.items() if key[2] >= step}
+        self.ordered = {key: place for key, place in self.ordered.items() if key[2] >= step}
         self.order(texts, strength, step)
         if self.pool and step + 1 < len(self.episodes):
             self.order(self.episodes[step + 1].texts, strength, step + 1)
             if texts is not self.episodes[step].texts:
                 self.order(texts, strength, step + 1)
-        return [self.ordered[text, strength, step].result()[0] for text in texts]
+        places = (self.ordered[text, strength, step] for text in texts)
+        return [future.result()[row] for future, row in places]
 
     def order(self, texts: list[str], strength: str, step: int) -> None:
-        for text in texts:
-            if (text, strength, step) in self.ordered:
-                continue
+        new = [text for text in dict.fromkeys(texts) if (text, strength, step) not in self.ordered]
+        for start in range(0, len(new), TEXTS_AN_ORDER):
+            some = new[start : start + TEXTS_AN_ORDER]
             if self.pool:
-                future = self.pool.submit(self.augment, [text], strength, step)
+                future = self.pool.submit(self.augment, some, strength, step)
             else:
                 future = Future()
-                future.set_result(self.augment([text], strength, step))
-            self.ordered[text, strength, step] = future
+                future.set_result(self.augment(some, strength, step))
+            for row, text in enumerate(some):
+                self.ordered[text, strength, step] = future, row
 
 
 def end_with_parent() -> None:
