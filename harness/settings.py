@@ -2,6 +2,7 @@
 
 import argparse
 import dataclasses
+import inspect
 import math
 import os
 import re
@@ -95,7 +96,7 @@ def build_parser(kind: type, description: str | None) -> BriefParser:
     hints = typing.get_type_hints(kind)
     for owner in kind.__mro__[:-1]:
         group = parser.add_argument_group((owner.__doc__ or "").partition("\n")[0].rstrip("."))
-        for name in vars(owner).get("__annotations__", ()):
+        for name in inspect.get_annotations(owner):
             if name in waiting:
                 field = waiting.pop(name)
                 word = name if field.metadata["flag"].positional else dashed(name)
