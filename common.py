@@ -74,18 +74,18 @@ def flip(images: Tensor, rng: Generator) -> Tensor:
     return torch.where(horizontal, images.flip(3), images)
 
 
-def jitter(images: Tensor, rng: Generator) -> Tensor:
-    """Each half of the time: brightness, contrast and saturation by 0.8 to 1.2, hue by 2%."""
+def jitter(images: Tensor, rng: Generator, most: float = 0.2) -> Tensor:
+    """Each half of the time: brightness, contrast and saturation by 20% at `most`, hue by 2%."""
 
     def half_of_the_time(low: float, high: float, otherwise: float) -> Tensor:
         chosen = rng.random(len(images)) < 0.5
         values = np.where(chosen, rng.uniform(low, high, len(images)), otherwise)
         return to_device(values.astype(np.float32), images.device).view(-1, 1, 1, 1)
 
-    brightness = half_of_the_time(0.8, 1.2, otherwise=1)
-    contrast = half_of_the_time(0.8, 1.2, otherwise=1)
-    saturation = half_of_the_time(0.8, 1.2, otherwise=1)
-    hue = half_of_the_time(-0.02, 0.02, otherwise=0) * (2 * math.pi)
+    brightness = half_of_the_time(1 - most, 1 + most, otherwise=1)
+    contrast = half_of_the_time(1 - most, 1 + most, otherwise=1)
+    saturation = half_of_the_time(1 - most, 1 + most, otherwise=1)
+    hue = half_of_the_time(-most / 10, most / 10, otherwise=0) * (2 * math.pi)
 
     images = (images * brightness).clamp(0, 1)
     mean = luminance(images).mean((1, 2, 3), keepdim=True)
@@ -129,14 +129,21 @@ def random_crop(images: Tensor, rng: Generator) -> Tensor:
     return resample(images, np.array([[mirror * side, zero, x], [zero, side, y]]))
 
 
+def recolour(images: Tensor, rng: Generator) -> Tensor:
+    """A strong jitter, and a fifth turn grey, or two crops of a photo would match by colour."""
+    images = jitter(images, rng, most=0.6)
+    grey = to_device(rng.random((len(images), 1, 1, 1)) < 0.2, images.device)
+    return torch.where(grey, luminance(images), images)
+
+
 def warp(images: Tensor, rng: Generator, *, gentle: bool) -> Tensor:
     """Characters as another hand would write them: tilted, stretched, shifted and bent.
 
-    Photos are cropped and jittered instead. `gentle` gives each image a random part of its warp.
+    `gentle` gives each a random part of its warp. Photos are cropped and recoloured instead.
     """
     count, channels, side, _ = images.shape
     if channels == 3:
-        return jitter(random_crop(images, rng), rng)
+        return recolour(random_crop(images, rng), rng)
     angle = rng.uniform(-0.3, 0.3, count)
     tilt = np.array([[np.cos(angle), -np.sin(angle)], [np.sin(angle), np.cos(angle)]])
     stretch = np.eye(2) + rng.uniform(-0.25, 0.25, (count, 2, 2))

@@ -307,10 +307,10 @@ class Views(nn.Module):
         return self.length * F.normalize(torch.cat(views, dim=1))
 
 
-def contrastive_loss(first: Tensor, second: Tensor) -> Tensor:
+def contrastive_loss(first: Tensor, second: Tensor, temperature: float) -> Tensor:
     """Each of 2N warps must pick out the other warp of its image, by cosine."""
     warps = F.normalize(torch.cat([first, second]))
-    logits = (warps @ warps.T / 0.1).fill_diagonal_(-torch.inf)  # at a temperature of 0.1
+    logits = (warps @ warps.T / temperature).fill_diagonal_(-torch.inf)
     partners = torch.arange(len(warps), device=warps.device).roll(len(first))
     return F.cross_entropy(logits, partners)
 
@@ -327,8 +327,11 @@ def train_contrastive(
     warp: Callable = common.warp,
 ) -> None:
     """The last four arguments are for beyond/images.py, which measures what each part is worth."""
+    photos = pixels.shape[1] == 3
+    if photos:
+        round_steps = round_steps or steps  # one round: their clusters are too impure to learn from
     four_epochs = max(20, 4 * len(pixels) / 256)  # in steps
-    round_steps = round_steps or math.ceil(min(four_epochs, steps / 2))  # two rounds at least
+    round_steps = round_steps or math.ceil(min(four_epochs, steps / 2))  # else two at least
     count = count or max(2, min(1100, len(pixels) // 20))  # its own clusters, not the tasks'
     clusters = torch.zeros(len(pixels), dtype=torch.long)
     centres = nn.Embedding(count * views.turns, 128, device=pixels.device)  # cluster * turns + turn
@@ -352,7 +355,8 @@ def train_contrastive(
         views.train()
         if first_round:
             features = views.network(warp(torch.cat([images, images]), rng, gentle=gentle))
-            loss = contrastive_loss(*features.chunk(2))
+            first, second = features.chunk(2)
+            loss = contrastive_loss(first, second, temperature=0.2 if photos else 0.1)
         else:
             features = views.network(warp(images, rng, gentle=gentle))
             turns = np.repeat(np.arange(views.turns), [len(part) for part in parts])

@@ -33,14 +33,17 @@ class Settings(meml.MetaTestSettings):
     """The recipe. Its defaults were chosen on the validation classes."""
 
     method: str = "beyond.images"
-    rounds: int = flag(5, "of clustering, after the contrastive one", least=0)
-    epochs: int = flag(4, "in each round")
+    rounds: int = flag(5, "of clustering, after the contrastive one; 0 for colour", least=0)
+    epochs: int = flag(4, "in each round; 24 for colour")
     train_size: int | None = flag(None, "train on only this many images", least=8)
     without: tuple[Ingredient, ...] = flag((), "leave these ingredients out")
     meta_example: bool = flag(False, "then learn MEML's attention, and pool prototypes with it")
 
 
 QUICK = {"rounds": 1, "epochs": 2, "test_draws": 5}
+# Clusters of photos are too impure to learn from, so the contrastive round gets all the steps.
+COLOUR = {"rounds": 0, "epochs": 24}
+QUICK_COLOUR = QUICK | {"rounds": 0, "epochs": 4}
 
 
 def build_model(settings: Settings, classes: int) -> meml.Model:
@@ -134,12 +137,16 @@ def presets(given: Settings) -> dict[str, Any]:
     unused = ["load", "embedding", "embedding_steps", "embedding_seed"]
     harness.refuse(given, unused, "on the recipe, which trains its own network")
     grey = fusion_tasks.presets(given)["grey"]
-    if given.rounds == 0 and not given.meta_example:
+    changes: dict[str, Any] = QUICK if given.quick else {}
+    if not grey:
+        changes = QUICK_COLOUR if given.quick else COLOUR
+    rounds = given.rounds if "rounds" in given.typed else changes.get("rounds", given.rounds)
+    if rounds == 0 and not given.meta_example:
         unused = ["clusters", "without"] if "ward" in given.without else ["clusters"]
-        harness.refuse(given, unused, "when nothing is clustered")
+        harness.refuse(given, unused, "with --rounds 0, the default for colour images")
     if not grey and "turns" in given.without:
         harness.refuse(given, ["without"], "on the turns of colour images, which have none")
-    return {"grey": grey} | QUICK if given.quick else {"grey": grey}
+    return changes | {"grey": grey}
 
 
 def main(argv: list[str]) -> Record:

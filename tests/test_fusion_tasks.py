@@ -183,7 +183,7 @@ def test_contrastive_loss_against_a_loop():
     for i, view in enumerate(views):
         scores = [np.exp(F.cosine_similarity(view, other, dim=0).item() / 0.1) for other in views]
         losses.append(-np.log(scores[(i + 3) % 6] / (sum(scores) - scores[i])))
-    loss = fusion_tasks.contrastive_loss(first, second).item()
+    loss = fusion_tasks.contrastive_loss(first, second, 0.1).item()
     assert loss == pytest.approx(np.mean(losses), rel=1e-4)
 
 
@@ -203,6 +203,13 @@ def test_augmentations_keep_the_range_and_follow_the_seed(channels):
         assert changed.sum() >= 16
     for flipped, image in zip(sets[0], images, strict=True):
         assert any(torch.equal(flipped, image.flip(axes)) for axes in ([], [1], [2], [1, 2]))
+
+
+def test_recolour_turns_a_fifth_grey_and_jitters_the_rest_strongly():
+    images = torch.tensor([0.6, 0.4, 0.3]).view(1, 3, 1, 1).expand(2000, -1, 2, 2)
+    colours = common.recolour(images, default_rng(0))[:, :, 0, 0]
+    assert (colours.std(dim=1) < 1e-6).float().mean() == pytest.approx(0.2, abs=0.03)
+    assert colours.mean(dim=1).min() < 0.5 * images.mean()
 
 
 def test_jitter_moves_the_hue_by_about_0_02_at_most():

@@ -34,6 +34,17 @@ def test_every_ingredient_changes_the_result(photos):
     assert len(sums) == len(changes)
 
 
+def test_photos_get_the_contrastive_round_alone_unless_rounds_are_asked_for(photos):
+    def rounds(*words):
+        argv = ["--dataset", str(photos), *words]
+        return harness.read_flags(images.Settings, argv, None, images.presets).rounds
+
+    assert (rounds(), rounds("--quick"), rounds("--grey")) == (0, 0, 5)
+    assert rounds("--rounds", "2", "--clusters", "4") == 2
+    with pytest.raises(harness.UserError, match="--clusters has no effect with --rounds 0"):
+        rounds("--clusters", "4")
+
+
 def test_few_shot_scores_of_separable_classes():
     labels = np.arange(20).repeat(20)
     data = Images(F.one_hot(torch.from_numpy(labels)).byte().view(-1, 20, 1, 1), labels)
