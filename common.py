@@ -14,6 +14,9 @@ import torch
 import torch.nn.functional as F
 from numpy.random import Generator
 from torch import Tensor
+lazy from nlpaug.augmenter import word
+lazy from sklearn.metrics import normalized_mutual_info_score
+lazy from sklearn.metrics.cluster import contingency_matrix
 
 import harness
 from harness import UserError, to_device
@@ -315,8 +318,6 @@ def augment_text(text: str, edits: tuple[str, ...], seed: object) -> str:
 @functools.cache
 def text_editor(edit: str) -> Callable[[str], list[str]]:
     """nlpaug's augmenter at its defaults: it edits 30% of the words, and 10 at most."""
-    from nlpaug.augmenter import word
-
     # nlpaug's tokeniser turns "don't" into "don ' t", and cuts Hindi words at their vowel signs.
     options = {"tokenizer": split_words, "reverse_tokenizer": join_words}
     if edit != "synonym":
@@ -387,9 +388,6 @@ def accuracy(scores: Tensor, labels: Tensor) -> float:
 
 def cluster_quality(clusters: np.ndarray, labels: np.ndarray) -> dict[str, float]:
     """Purity and normalised mutual information, in percent, over the images that have a label."""
-    from sklearn.metrics import normalized_mutual_info_score
-    from sklearn.metrics.cluster import contingency_matrix
-
     labelled = labels >= 0
     if len(np.unique(labels[labelled])) < 2:
         return {}

@@ -21,6 +21,10 @@ import torch
 import torch.nn.functional as F
 from numpy.random import Generator, default_rng
 from torch import Tensor, nn
+lazy from scipy.sparse import eye
+lazy from sklearn.cluster import AgglomerativeClustering, KMeans
+lazy from sklearn.neighbors import kneighbors_graph
+lazy from threadpoolctl import threadpool_limits
 
 import common
 import harness
@@ -196,12 +200,10 @@ def train_deepcluster(
 
 
 def kmeans(embeddings: Tensor, count: int, seed: int) -> Tensor:
-    from sklearn.cluster import KMeans
-    from threadpoolctl import threadpool_limits
-
+    model = KMeans(count, n_init=1, random_state=seed)  # first: its library must load to be limited
     # More than two threads add their sums in an order that varies, and so would the clusters.
     with threadpool_limits(min(2, torch.get_num_threads()), "openmp"):
-        found = KMeans(count, n_init=1, random_state=seed).fit_predict(embeddings.cpu().numpy())
+        found = model.fit_predict(embeddings.cpu().numpy())
     return torch.from_numpy(found).long()
 
 
@@ -378,13 +380,9 @@ def main_directions(embeddings: Tensor) -> Tensor:
 
 def ward(embeddings: Tensor, count: int, seed: int) -> Tensor:
     """Merge neighbours, the cheapest merge first. Small clusters are purer than k-means's."""
-    from scipy.sparse import eye
-    from sklearn.cluster import AgglomerativeClustering
-    from sklearn.neighbors import kneighbors_graph
-
     points = main_directions(embeddings).cpu()
     order = default_rng(seed).permutation(len(points))  # or the chain below would link classmates
-    shuffled = points[order].numpy()
+    shuffled = points.numpy()[order]
     neighbours = kneighbors_graph(shuffled, min(10, len(points) - 1))
     neighbours += eye(len(points), k=1)  # a chain through all, so that the graph is in one piece
     merged = AgglomerativeClustering(count, connectivity=neighbours).fit_predict(shuffled)

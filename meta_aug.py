@@ -121,7 +121,7 @@ class Model(nn.Module):
     def read_memory(self, classes: list[int] | None = None) -> tuple[list[str], Tensor]:
         """The stored texts and their labels, of these classes or of all."""
         chosen = [label for label in sorted(self.memory) if classes is None or label in classes]
-        texts = [text for label in chosen for text in self.memory[label]]
+        texts = [*self.memory[label] for label in chosen]
         labels = [label for label in chosen for _ in self.memory[label]]
         return texts, self.tensor(labels)
 
@@ -225,7 +225,7 @@ def views_of(episode: Episode, augment: Augment, step: int, settings: Settings) 
 @torch.no_grad()
 def embed_lists(model: Model, lists: list[list[str]]) -> list[Tensor]:
     """The features of each list of texts, in one pass. The inner loop leaves h alone: no graph."""
-    features = model.embed([text for texts in lists for text in texts])
+    features = model.embed([*texts for texts in lists])
     return list(features.split([len(texts) for texts in lists]))
 
 

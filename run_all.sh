@@ -37,7 +37,7 @@ setup() {
   cmp -s requirements.txt "$venv/requirements.txt" && return # the copy marks a finished install
   local base=${PYTHON:-python3} cure="set PYTHON to one that is" torch
   [[ ! -x $python ]] || base=$python cure="set VENV to another environment, or to a new folder"
-  "$base" -c 'import sys; sys.exit(sys.version_info < (3, 11))' || fail "$base is not Python 3.11 or newer: $cure"
+  "$base" -c 'import sys; sys.exit(sys.version_info < (3, 15))' || fail "$base is not Python 3.15 or newer: $cure"
   [[ -x $python ]] || "$base" -m venv "$venv"
   torch=$(installed torch)
   if [[ -n $torch && -z $(installed torchvision) && ($torch == *+* || -d $venv/conda-meta) ]]; then

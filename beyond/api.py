@@ -18,6 +18,8 @@ from beyond.inputs import kind_in, read_labelled, readable, stream_inputs
 from beyond.models import About, read_model, require_unused
 from harness.messages import UserError, progress, say
 from harness.text_files import Row, add_classes, plain
+lazy from beyond.meta_aug_run import load_meta_aug_run
+lazy from beyond.suggestions import choose
 
 MAX_INPUTS = 1_000_000  # of one call of `learn`
 THRESHOLDS = (0, 0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9, 0.95)
@@ -202,8 +204,6 @@ def load_predictor(folder: Path, device: str | None, precision: str) -> Predicto
         model = Classifier.load(folder, device=device, precision=precision)
         model.about_.classes = [readable(str(name)) for name in model.about_.classes]
         return Predictor(model.about_, model.confidences)
-    from beyond.meta_aug_run import load_meta_aug_run
-
     run = load_meta_aug_run(folder, exact(device, precision))
     about = About("texts", run.encoder, run.classes, run.text_columns, run.label_column)
     return Predictor(about, lambda texts: run.logits(texts).softmax(dim=1).cpu().numpy())
@@ -328,8 +328,6 @@ def suggest(
     precision: str = "auto",
 ) -> tuple[About, list[tuple[Any, str]]]:
     """The rows or photos to label next, each with its reason. Labelled rows are left out."""
-    from beyond.suggestions import choose
-
     path = as_path(data)
     if model and encoder:
         raise UserError("--encoder has no effect with a model, which keeps its first encoder")

@@ -18,6 +18,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+lazy from sklearn.metrics import ConfusionMatrixDisplay
 
 from beyond import api
 from beyond.features import DEFAULTS
@@ -128,8 +129,6 @@ def test(out: Path | None, **options: Any) -> None:
 
 
 def save_confusion(folder: Path, title: str, confusion: Counter[tuple[str, str]]) -> None:
-    from sklearn.metrics import ConfusionMatrixDisplay
-
     labels = sorted({name for pair in confusion for name in pair})
     counts = np.array([[confusion[true, answer] for answer in labels] for true in labels])
     names = [label or "(blank)" for label in labels]

@@ -23,7 +23,7 @@ class Examples(NamedTuple):
     vectors: Tensor  # (N, D) of length 1, in half precision
     typical: Tensor  # (N,) False for those that would mislead an estimate of accuracy
 
-    def take(self, rows: Tensor) -> "Examples":
+    def take(self, rows: Tensor) -> Examples:
         return Examples(*(column[rows] for column in self))
 
 

@@ -9,6 +9,8 @@ import torch
 import torch.nn.functional as F
 from PIL import Image
 from torch import Tensor, nn
+lazy from huggingface_hub import try_to_load_from_cache
+lazy from sentence_transformers import SentenceTransformer
 
 from harness.device import Compute
 from harness.encoder import Encoder, load_pretrained, quietly
@@ -17,6 +19,8 @@ from harness.image_files import open_image, to_pixels, to_rgb
 from harness.image_sets import COLOUR, GREY, light_on_dark
 from harness.messages import UserError, first_line, progress
 from harness.runs import read_result
+lazy import fusion_tasks
+lazy import meml
 
 DEFAULTS = {"photos": "facebook/dinov2-small", "texts": "intfloat/e5-small-v2"}
 MAX_TOKENS = 128
@@ -34,9 +38,6 @@ class TextFeatures:
     batch = 512  # enough for texts of like length to be grouped
 
     def __init__(self, source: str, compute: Compute) -> None:
-        from huggingface_hub import try_to_load_from_cache
-        from sentence_transformers import SentenceTransformer
-
         # Refuse a model with missing parts, which the library would fill with random weights.
         # This also fetches the weights, or else says why it cannot.
         config = load_pretrained(source, "input_ids")[0].config
@@ -151,9 +152,6 @@ class RunFeatures:
         self.device = compute.device
 
     def build_network(self) -> nn.Module:
-        import fusion_tasks
-        import meml
-
         config = self.config
         if config["method"] == "meml":
             return meml.build_features(self.channels, config["filters"], config["last_relu"])

@@ -104,7 +104,8 @@ def few_shot(model: meml.Model, episodes: harness.Episodes) -> dict[str, list[fl
 def experiment(settings: Settings, data: Splits, run: Run) -> Record:
     pixels = data.train.pixels
     if settings.train_size:
-        pixels = pixels[default_rng(settings.seed).permutation(len(pixels))[: settings.train_size]]
+        shuffled = default_rng(settings.seed).permutation(len(pixels)).tolist()
+        pixels = pixels[shuffled[: settings.train_size]]
     pixels = pixels.to(run.device)
     count = fusion_tasks.cluster_count(settings, len(pixels))
     cluster = kmeans if "ward" in settings.without else fusion_tasks.ward

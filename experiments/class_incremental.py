@@ -162,7 +162,8 @@ def load_data(settings: Settings) -> tuple[Images, Images, dict[str, Any]]:
         raise harness.UserError(f"{folder} should have ten classes, to train on and to test on")
     checksum = digest(pixels, torch.from_numpy(labels))
     about = {"copy": copy, "images": [len(train), len(test)], "digest": checksum}
-    return Images(pixels[train], labels[train]), Images(pixels[test], labels[test]), about
+    learnt, tested = (Images(pixels[rows.tolist()], labels[rows]) for rows in (train, test))
+    return learnt, tested, about
 
 
 def learn_tasks(learner: Learner, test: Images, run: Run) -> list[list[float]]:

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+lazy from scipy.optimize import nnls
 
 import meml
 from common import augmented_sets, groups
@@ -101,8 +102,6 @@ def gem(learner: Learner, rows: np.ndarray) -> Tensor:
 
 def project(gradient: Tensor, past: Tensor, margin: float) -> Tensor:
     """The nearest gradient for which `past @ result >= 0`. Solved in the dual, as GEM does."""
-    from scipy.optimize import nnls
-
     agreement = (past @ gradient).double().cpu().numpy()  # (past tasks,)
     if (agreement >= 0).all():
         return gradient

@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from numpy.random import Generator, default_rng
 from torch import Tensor, nn
+lazy from torchvision.models import resnet18
 
 import meml
 from common import Images, resample
@@ -60,8 +61,6 @@ def build_model(dataset: str, *, attention: bool) -> meml.Model:
 
 
 def small_image_resnet() -> nn.Module:
-    from torchvision.models import resnet18
-
     resnet = resnet18()
     resnet.conv1 = nn.Conv2d(3, 64, kernel_size=3, padding=1, bias=False)
     resnet.maxpool = resnet.fc = nn.Identity()

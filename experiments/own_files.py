@@ -144,7 +144,7 @@ def right(data: Data, rows: Tensor, pool: Tensor | None = None) -> Tensor:
 
 def accuracy(data: Data, shots: int, rng: Generator) -> Figures:
     rows, others = draw(data, shots, rng)
-    regression = LogisticRegression(C=100, max_iter=1000)  # its default of 1 is much worse here
+    regression = LogisticRegression(alpha=0.01, max_iter=1000)  # its default of 1 is far worse
     regression.fit(data.train[rows], data.labels[rows])
     scorer, held_out = fit(data, rows, data.train[others])
     confidences, answers = scorer.confidences(data.test).max(dim=1)
@@ -201,7 +201,7 @@ def suggestions(data: Data, rng: Generator) -> Figures:
     }
     figures = {}
     for name, rows in chosen.items():
-        unlabelled = vectors[np.setdiff1d(range(len(heap)), rows)]
+        unlabelled = vectors[np.setdiff1d(range(len(heap)), rows).tolist()]
         figures[name] = right(data, heap[rows], unlabelled)[torch.isin(data.truth, classes)].mean()
     return figures
 
@@ -227,7 +227,7 @@ def months(data: Data, rng: Generator) -> Figures:
         "months": in_order.mean(),
         "months, rare classes": in_order[is_rare].mean(),
         "backwards": score([*files[4::-1], files[5]]).mean(),
-        "one file": score([[row for rows in files for row in rows]]).mean(),
+        "one file": score([[*rows for rows in files]]).mean(),
         "labels alone": score([[row for rows in files for row in rows if row[1]]]).mean(),
     }
 

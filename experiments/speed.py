@@ -35,6 +35,7 @@ from unittest.mock import patch
 import numpy as np
 import torch
 from torch.utils.flop_counter import FlopCounterMode
+lazy from transformers import BertConfig, BertModel, BertTokenizer
 
 import baselines
 import harness
@@ -210,8 +211,6 @@ def bert_base(settings: Settings) -> Iterator[str]:
     if not settings.random_bert:
         yield text_sets.BERT
         return
-    from transformers import BertConfig, BertModel, BertTokenizer
-
     counts = Counter(re.findall(r"\w+|[^\w\s]", " ".join(text_mix(settings, 2000)).lower()))
     words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *dict(counts.most_common(30_000))]
     with tempfile.TemporaryDirectory() as folder:

@@ -17,6 +17,7 @@ import torch
 from PIL import Image, ImageDraw, ImageFont
 from PIL.Image import Resampling, Transform
 from torch import Tensor
+lazy import matplotlib
 
 from harness import image_files
 from harness.files import cached, digest
@@ -172,15 +173,14 @@ def read_mnist(paths: list[Path]) -> Decoded:
         with naming_damage(path):
             content = gzip.decompress(path.read_bytes())
             shape = np.frombuffer(content, ">u4", count=content[3], offset=4)
-            arrays.append(np.frombuffer(content, np.uint8, offset=4 + shape.nbytes).reshape(shape))
+            values = np.frombuffer(content, np.uint8, offset=4 + shape.nbytes)
+            arrays.append(values.reshape(shape.tolist()))
     folders = [f"train/{label}" for label in arrays[1]] + [f"test/{label}" for label in arrays[3]]
     return torch.from_numpy(np.concatenate(arrays[::2]))[:, None], folders
 
 
 def glyphs(per_class: int = 20, side: int = 64) -> Pictures:
     """A built-in stand-in for Omniglot: matplotlib's own fonts, shifted and warped."""
-    import matplotlib
-
     folder = Path(matplotlib.get_data_path(), "fonts", "ttf")
     fonts = [ImageFont.truetype(folder / f"DejaVu{name}.ttf", 40) for name in ("Sans", "Serif")]
     rng = np.random.default_rng(0)

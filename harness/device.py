@@ -62,8 +62,8 @@ def native_bf16(device: torch.device) -> bool:
     """Whether the processor has bf16 instructions. Emulating them is about 18 times slower."""
     if device.type == "cuda":
         return torch.cuda.is_bf16_supported(including_emulation=False)
-    # The public `get_capabilities` is missing from the older torches that we support.
-    return torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported()
+    capabilities = torch.cpu.get_capabilities()  # only x86 processors have these keys
+    return any(capabilities.get(name) for name in ("avx512_bf16", "amx_bf16"))
 
 
 def to_device(values: np.ndarray, device: torch.device) -> Tensor:

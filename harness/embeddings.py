@@ -1,7 +1,5 @@
 """Embeddings and clusters, which runs share through the cache, and what a run says about them."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple

@@ -9,6 +9,8 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
+lazy import transformers
+lazy from transformers import logging
 
 from harness.device import Compute, to_device
 from harness.files import digest, read_tensors, write_tensors
@@ -21,8 +23,6 @@ TOKENS_A_PASS = {"cpu": 1024, "cuda": 16384}
 @contextmanager
 def quietly() -> Iterator[None]:
     """Hide transformers' progress bars, and its warnings about unused pretraining heads."""
-    from transformers import logging
-
     verbosity = logging.get_verbosity()
     had_bars = logging.is_progress_bar_enabled()
     logging.set_verbosity_error()
@@ -49,8 +49,6 @@ def load_pretrained(name: str, reads: str) -> tuple[Any, Any]:
 
 
 def load_checked(name: str, reads: str, *, local: bool) -> tuple[Any, Any]:
-    import transformers
-
     for_texts = reads == "input_ids"
     options: dict[str, Any] = {"trust_remote_code": False, "local_files_only": local}
     with torch.random.fork_rng([]):
@@ -123,7 +121,7 @@ class Encoder(nn.Module):
         lengths = np.array([max(1, len(ids)) for ids in tokens])
         waiting = np.argsort(-lengths, kind="stable")
         while len(waiting):
-            count = max(1, TOKENS_A_PASS[self.compute.device.type] // lengths[waiting[0]])
+            count = max(1, TOKENS_A_PASS[self.compute.device.type] // int(lengths[waiting[0]]))
             rows, waiting = np.split(waiting, [count])
             yield rows, [tokens[row] for row in rows]
 
@@ -174,7 +172,7 @@ def remembering(encoder: Encoder, cache: Path | None) -> Callable[[Sequence[str]
             try:
                 texts, encoded = read_tensors(path)
                 vectors.update(zip(texts, encoded.numpy(), strict=True))
-            except (UserError, FileNotFoundError):  # its texts will be encoded again
+            except UserError, FileNotFoundError:  # its texts will be encoded again
                 path.unlink(missing_ok=True)
 
     @torch.no_grad()

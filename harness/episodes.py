@@ -1,11 +1,9 @@
 """The episodes of a meta-test: their classes and images, and the learning rate for each size."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable
 from functools import partial
-from typing import TYPE_CHECKING, NamedTuple, TypeVar
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 import torch
@@ -26,8 +24,6 @@ FIRST_RATES = [1e-2 / 4**step for step in range(7)]  # tried on the smallest epi
 LOWEST_RATE = 1e-7
 HIGHEST_RATE = 0.1
 VALIDATION_CLASSES = 400  # that a learning rate is tried on: 2 episodes of 200, or 8 of 50
-
-Point = TypeVar("Point", int, float)
 
 
 class Episode(NamedTuple):
@@ -115,7 +111,7 @@ class Episodes:
         return dict(zip(self.ways, rates, strict=True))
 
 
-def best_of(scores: dict[Point, float]) -> Point:
+def best_of[Point: (int, float)](scores: dict[Point, float]) -> Point:
     """The key with the highest score, or the middle one of those that tie."""
     ties = sorted(key for key in scores if scores[key] == max(scores.values()))
     return ties[len(ties) // 2]

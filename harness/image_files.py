@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from PIL import Image, ImageOps, UnidentifiedImageError
 from torch import Tensor
+lazy import pillow_heif
 
 from harness.messages import UserError, first_line, progress
 
@@ -72,8 +73,6 @@ def identify(file: Path | IO[bytes]) -> Image.Image:
     try:
         return Image.open(file)
     except UnidentifiedImageError:
-        import pillow_heif
-
         if not pillow_heif.is_supported(file):
             raise
         return pillow_heif.HeifImageFile(file)

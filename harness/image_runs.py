@@ -1,7 +1,5 @@
 """A run on images: opening it, loading its model, and showing its scores."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable
 from pathlib import Path
@@ -9,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
+lazy from scipy.special import stdtrit
 
 from harness import plots, published
 from harness.embeddings import some_clusters
@@ -83,7 +82,7 @@ def draw_attention(model: Model, tasks: Tasks, run: Run) -> None:
 def presets_for_loading(given: MetaTestSettings) -> dict[str, Any]:
     """Images are read as the model was trained on them, and by default from the same dataset."""
     assert given.load
-    allowed = TEST_FLAGS | vars(RunSettings)["__annotations__"].keys() | {"ablation"}
+    allowed = TEST_FLAGS | RunSettings.__annotations__.keys() | {"ablation"}
     refuse(given, sorted(given.typed - allowed), "with --load")
     trained = read_result(given.load, (given.method,))
     if "trained" in trained:
@@ -112,8 +111,6 @@ def load_model(settings: MetaTestSettings, build: Callable[[Any, int], Model], r
 
 def interval(values: list[float]) -> float | None:
     """Half the width of the mean's 95% confidence interval (Student's t). None for one value."""
-    from scipy.special import stdtrit
-
     if len(values) < 2:
         return None
     standard_error = np.std(values, ddof=1) / math.sqrt(len(values))

@@ -8,6 +8,8 @@ from typing import Any
 
 import numpy as np
 from torch import Tensor
+lazy import matplotlib
+lazy from matplotlib.figure import Figure
 
 from harness.files import atomic
 
@@ -15,9 +17,6 @@ from harness.files import atomic
 @contextmanager
 def picture(path: Path, title: str, size: tuple[float, float] = (6.4, 4.2)) -> Iterator[Any]:
     """Axes to draw on, saved to `path` at the end. Text is drawn as typed, dollar signs too."""
-    import matplotlib
-    from matplotlib.figure import Figure
-
     with matplotlib.rc_context(
         {"text.parse_math": False, "axes.spines.top": False, "axes.spines.right": False}
     ):
@@ -79,8 +78,6 @@ def cluster_sheet(
     path: Path, title: str, rows: Sequence[Tensor], weights: Sequence[Tensor] | None = None
 ) -> None:
     """A row of images (K, C, H, W) for each cluster. A darker frame is a larger weight."""
-    import matplotlib
-
     side = rows[0].shape[-1]
     columns = max(map(len, rows))
     edge = side // 7

@@ -24,7 +24,7 @@ from harness.fingerprint import fingerprint
 from harness.formats import FORMAT, config_to_match, read_record, upgrade_progress, upgraded_weights
 from harness.messages import UserError, progress, say
 from harness.settings import RunSettings, config_of, folder_name
-from harness.speedups import AnyModule, accelerate
+from harness.speedups import accelerate
 
 Record = dict[str, Any]  # the content of run.json or result.json
 
@@ -57,7 +57,7 @@ class Run:
         assert self.home, "this run has no folder"
         return self.home
 
-    def accelerate(self, model: AnyModule, heavy: Iterable[nn.Module] = ()) -> AnyModule:
+    def accelerate[M: nn.Module](self, model: M, heavy: Iterable[nn.Module] = ()) -> M:
         """Move a model to the device, and give its layers their fastest form there."""
         return accelerate(model, self.compute, heavy)
 

@@ -11,7 +11,7 @@ import typing
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal, NoReturn, TypeVar
+from typing import Any, Literal, NoReturn
 
 from harness.files import digest
 from harness.messages import UserError
@@ -58,9 +58,6 @@ class RunSettings:
     accept_new_code: bool = flag(False, "use a run folder that other code made", recorded=False)
 
 
-AnySettings = TypeVar("AnySettings")
-
-
 class BriefParser(argparse.ArgumentParser):
     """Reports a mistake in one line."""
 
@@ -72,7 +69,7 @@ class BriefParser(argparse.ArgumentParser):
         raise UserError(f"{message} (see --help)")
 
 
-def read_flags(
+def read_flags[AnySettings](
     kind: type[AnySettings],
     argv: list[str],
     description: str | None,
@@ -166,7 +163,7 @@ def config_of(settings: Any) -> dict[str, Any]:
     return dict(sorted(config.items()))
 
 
-def from_config(kind: type[AnySettings], config: Mapping[str, Any]) -> AnySettings:
+def from_config[AnySettings](kind: type[AnySettings], config: Mapping[str, Any]) -> AnySettings:
     """The settings of a stored run. One that it left empty takes its default."""
     known = config.keys() & typing.get_type_hints(kind).keys()
     return kind(**{name: frozen(config[name]) for name in known if config[name] is not None})

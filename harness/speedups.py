@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -10,8 +10,6 @@ from torch import Tensor, nn
 from harness.convolution import FastConv2d
 from harness.device import Compute
 from harness.messages import first_line, say
-
-AnyModule = TypeVar("AnyModule", bound=nn.Module)
 
 
 class InBf16(nn.Sequential):
@@ -22,7 +20,7 @@ class InBf16(nn.Sequential):
             return super().forward(x).float()
 
 
-def accelerate(model: AnyModule, compute: Compute, heavy: Iterable[nn.Module] = ()) -> AnyModule:
+def accelerate[M: nn.Module](model: M, compute: Compute, heavy: Iterable[nn.Module] = ()) -> M:
     """Move a model to the device, and give its convolutions their fastest form there.
 
     With bf16, each `nn.Sequential` that holds a convolution, or is named as `heavy`, uses it.

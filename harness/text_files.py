@@ -11,6 +11,8 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+lazy import openpyxl
+
 from harness.messages import UserError, first_line
 
 MAX_CELL = 1_000_000  # characters; a spreadsheet's cell holds 32,767
@@ -152,8 +154,6 @@ def parse(
 
 def read_sheet(path: Path) -> Iterator[Record]:
     """A workbook's first sheet. A formula gives the value that it last showed."""
-    import openpyxl
-
     content = io.BytesIO(path.read_bytes())
     try:
         with warnings.catch_warnings(action="ignore"):  # of styles, which do not concern us

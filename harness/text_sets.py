@@ -12,6 +12,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
+lazy import nltk
+
 from harness.download import download
 from harness.files import atomic, cached, digest
 from harness.messages import UserError, say
@@ -264,8 +266,6 @@ NLTK_PACKAGES = ("wordnet", "averaged_perceptron_tagger_eng")
 
 def require_wordnet() -> None:
     """Call this before nlpaug does: it would download a tagger that current nltk cannot use."""
-    import nltk
-
     for package in NLTK_PACKAGES:
         if nltk_has(package):
             continue
@@ -283,8 +283,6 @@ def require_wordnet() -> None:
 
 
 def nltk_has(package: str) -> bool:
-    import nltk
-
     for name in (f"corpora/{package}", f"corpora/{package}.zip", f"taggers/{package}"):
         try:
             return bool(nltk.data.find(name))

@@ -47,7 +47,7 @@ def test_the_regression_is_kernel_ridge_and_its_large_form_is_close(monkeypatch)
 def test_it_is_level_with_logistic_regression(shots):
     x, y = blobs([shots] * 10, 2, 1)
     test, truth = blobs([200] * 10, 2, 2)
-    baseline = LogisticRegression(C=100).fit(x, y).score(test, truth)
+    baseline = LogisticRegression(alpha=0.01).fit(x, y).score(test, truth)
     assert accuracy(fit(x, y), test, truth) > baseline - 0.01
 
 
@@ -131,7 +131,7 @@ def test_past_the_limits_the_same_examples_stay_in_any_order(monkeypatch):
 
     whole = add(examples.NO_EXAMPLES, rows)
     in_parts = add(add(examples.NO_EXAMPLES, rows[40:]), rows[:60])
-    assert all(map(torch.equal, whole, in_parts))
+    assert all(map(torch.equal, whole, in_parts, strict=True))
     assert (whole.labels + 1).bincount().tolist() == [5, 17, 3]
     assert whole.labels.tolist() == [rows[int(row)][1] for row in whole.vectors]
 

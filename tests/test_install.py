@@ -71,14 +71,14 @@ needs_bash = pytest.mark.skipif(sys.platform == "win32", reason="run_all.sh need
 
 @needs_bash
 def test_an_existing_environment_keeps_its_torch():
-    process = set_up({"torch": "2.6.0+cu118", "torchvision": "0.21.0+cu118"}, conda=True)
+    process = set_up({"torch": "2.16.0+cu130", "torchvision": "0.29.2+cu130"}, conda=True)
     assert process.returncode == 0
-    assert process.stderr == "install -r requirements.txt torch==2.6.0+cu118\n"
+    assert process.stderr == "install -r requirements.txt torch==2.16.0+cu130\n"
     assert not Path("mine/pyvenv.cfg").exists()
 
 
 @needs_bash
-@pytest.mark.parametrize(("version", "conda"), [("2.6.0+cpu", False), ("2.6.0", True)])
+@pytest.mark.parametrize(("version", "conda"), [("2.16.0+cpu", False), ("2.16.0", True)])
 def test_a_torch_from_elsewhere_gets_no_torchvision_from_pypi(version, conda):
     process = set_up({"torch": version}, conda=conda)
     assert process.returncode == 1

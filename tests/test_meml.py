@@ -264,8 +264,7 @@ def test_bf16_loss_is_close_to_fp32():
 
 @pytest.mark.parametrize("bf16", [False, True])
 def test_auto_precision_follows_the_processor(monkeypatch, bf16):
-    monkeypatch.setattr(torch.cpu, "_is_avx512_bf16_supported", lambda: bf16)
-    monkeypatch.setattr(torch.cpu, "_is_amx_tile_supported", lambda: False)
+    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {"avx512_bf16": bf16})
     assert choose_compute("cpu", "auto").bf16 is bf16
 
 

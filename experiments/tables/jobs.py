@@ -28,6 +28,7 @@ from harness.encoder import load_pretrained
 from harness.fingerprint import ROOT, fingerprint
 from harness.runs import differences
 from harness.settings import CACHE, BriefParser, data_folder, number
+lazy from beyond.features import DEFAULTS
 
 ARRAY_SIZE = 1000  # as many tasks as a Slurm array takes by default
 
@@ -104,8 +105,6 @@ def downloads(name: str, request: Request) -> dict[str, Callable[[], object]]:
         return {dataset: partial(load, dataset, grey=dataset in image_sets.GREY_SETS)}
     encoder = text_sets.SMALL_ENCODER if "quick" in options else text_sets.BERT
     if script == "beyond/texts.py":
-        from beyond.features import DEFAULTS  # only here, so that a report need not load beyond
-
         encoder = DEFAULTS["texts"]
     encoder = options.get("encoder", [encoder])[0]
     return {

@@ -34,7 +34,7 @@ class Table(NamedTuple):
     xs: Sequence[int] = ()  # of the curves, which are the first columns
 
     def runs(self) -> list[str]:
-        return runs_of([cell for row in self.rows.values() for cell in row])
+        return runs_of([*row for row in self.rows.values()])
 
 
 def runs_of(cells: Sequence[Cell | None]) -> list[str]:

@@ -181,7 +181,7 @@ def result_section(name: str, shelf: Shelf, page: Path) -> Section:
             notes.append(f"`{run}`: {remarks}")
     absent = {label: row for label, row in table.rows.items() if label not in rows}
     if absent:
-        cost = cost_of_one_seed(runs_of([cell for row in absent.values() for cell in row]), shelf)
+        cost = cost_of_one_seed(runs_of([*row for row in absent.values()]), shelf)
         notes.append(f"Not run: {'; '.join(absent)}. One seed would take {cost}, in all.")
     notes.append(provenance(name, runs, shelf))
     picture = draw(name, table._replace(rows=rows), shelf, page)
