@@ -24,7 +24,7 @@ class Part(NamedTuple):
     def flags(self, budget: str) -> str:
         return {"paper": "", "cpu": self.cpu or "", "smoke": self.smoke}[budget]
 
-    def times(self, factor: float) -> "Part":
+    def times(self, factor: float) -> Part:
         paper, cpu, smoke = self.minutes
         return self._replace(minutes=(paper * factor, cpu * factor, smoke))
 
@@ -52,7 +52,8 @@ CONTRASTIVE = ACAI._replace(minutes=(1, 25, 0.4))
 OWN_EMBEDDING = Part("--embedding deepcluster --embedding-steps 200", ACAI.smoke, (1, 1.5, 0.3))
 
 COLOUR_NET = Part("--filters 16", "--filters 8")
-COLOUR_TRAINING = Part("--steps 1200 --outer-lr 3e-4", "--steps 5", (10, 0.7, 0))
+SHORT_COLOUR = "--steps 3000 --inner-lr 0.1 --outer-lr 1e-3 --schedule anneal"
+COLOUR_TRAINING = Part(SHORT_COLOUR, "--steps 5", (10, 1.5, 0))
 COLOUR_TEST = Part("", ONE_EPISODE, (0.3, 0.5, 0.15))
 DEEPCLUSTER = Part("--embedding-steps 200", "--embedding-steps 1", (3, 2, 0.3))
 FEWER_CLUSTERS = Part("--clusters 64", "")
@@ -295,7 +296,7 @@ def recipe_runs() -> dict[str, Entry]:
     images = "-m beyond.images --dataset"
     runs = {
         "recipe-images": Entry(f"{images} omniglot", [IMAGE_RECIPE]),
-        "mini_imagenet-recipe": Entry(f"{images} mini_imagenet", [IMAGE_RECIPE]),
+        "mini_imagenet-recipe": Entry(f"{images} mini_imagenet", [IMAGE_RECIPE.times(0.2)]),
     }
     for name, flags in IMAGE_INGREDIENTS.items():
         command = f"{images} omniglot --quick --ways 200 {flags}"
