@@ -289,7 +289,7 @@ def test_a_card_that_torch_cannot_use_is_named_and_not_passed_over(monkeypatch):
 def test_typed_flags_come_after_the_presets_and_settings_are_frozen():
     argv = ["--dataset", "cub", "--quick", "--steps", "60000"]
     settings = harness.read_flags(meml.Settings, argv, None, meml.presets)
-    assert (settings.steps, settings.inner_lr, settings.test_draws) == (60_000, 0.01, 5)
+    assert (settings.steps, settings.inner_lr, settings.test_draws) == (60_000, 0.1, 5)
     with pytest.raises(AttributeError):
         settings.steps = 1
 
