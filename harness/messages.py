@@ -60,4 +60,4 @@ def run_command(main: Callable[[list[str]], object]) -> None:
         say("Stopped.")
         sys.exit(130)
     finally:
-        gc.freeze()  # also those that `main` imported, so that the exit is quick
+        gc.unfreeze()  # or triton, which torch loads, reports its objects as leaks at the exit

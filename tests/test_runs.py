@@ -83,6 +83,7 @@ def test_a_killed_process_resumes_to_the_same_result(photos):
         process.kill()
     resumed = command("meml.py", *argv, "--out", "killed")
     assert resumed.returncode == 0 and "Resuming meta-train" in resumed.stderr
+    assert resumed.stderr.endswith("Saved in killed\n")  # no library has the last word
     assert resumed.stdout.startswith("Oracle MEML, 150 steps") and "prototype" in resumed.stdout
     meml.main([*argv, "--out", "whole"])
     assert_same_run("whole", "killed")
