@@ -67,7 +67,7 @@ class Settings(MetaTestSettings):
 COLOUR = {"steps": 200_000, "filters": 64, "inner_lr": 0.01}  # the paper's, for Mini-ImageNet
 # Our reduced budgets. The glyphs are the demo's small built-in dataset.
 QUICK = {"steps": 8000, "filters": 64, "outer_lr": 1e-3, "schedule": "anneal", "test_draws": 5}
-QUICK_COLOUR = QUICK | {"steps": 3000, "filters": 16}  # at alpha = 0.01, short runs learn little
+QUICK_COLOUR = {"steps": 3000, "filters": 16}  # alpha stays 0.1: at 0.01, short runs learn little
 GLYPHS = {"steps": 1500, "filters": 64, "outer_lr": 1e-3, "schedule": "anneal"}
 
 
