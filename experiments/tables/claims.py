@@ -105,15 +105,19 @@ def meta_aug_claims() -> Iterator[Claim]:
     yield claim("All tasks at once gain under 4 points", "SS-MTL, 5 labels", ours, within=4)
     yield claim("Every label gains under 6 points (the paper: 5.4)", "FSCL", ours, within=6)
     yield claim("Meta-Aug ends higher than PSCL", ours, "PSCL, 5 labels", controls=(frozen,))
+    unaugmented = "None in either loop, 5 labels"
+    yield claim("Augmentation helps", "Strong, 5 labels", unaugmented, table="meta-aug-5")
     both = "Both parts, 5 labels"
-    yield claim("Augmentation helps", both, "No augmentation, 5 labels", table="meta-aug-4")
+    text = "With a trained head, augmentation helps"
+    yield claim(text, both, "No augmentation, 5 labels", table="meta-aug-4")
     text = "Prototypes give better pseudo-labels than the head"
     yield claim(text, both, "Pseudo-labels from the head, 5 labels", table="meta-aug-4")
     for other in ("None", "Weak"):
         text = f"Strong augmentation in the outer loop beats {other.lower()}"
         yield claim(text, "Strong, 5 labels", f"{other}, 5 labels", table="meta-aug-5")
-    text = "10,000 texts a task beat 2,000"
-    yield claim(text, ours, ours, table="meta-aug-figure-2", columns=(3, 1))
+    amounts = partial(claim, higher=ours, lower=ours, table="meta-aug-figure-2")
+    yield amounts("2,000 texts a task beat 500", columns=(1, 0))
+    yield amounts("10,000 texts a task beat 2,000", columns=(3, 1))
     text = "Five stored texts a class beat one"
     yield claim(text, ours, ours, table="meta-aug-figure-3", columns=(2, 0))
 

@@ -105,6 +105,7 @@ TEXT_METHODS = {  # likewise, against Meta-Aug's
     "no-augmentation": (f"{TRAINED_HEAD} --no-augmentation", 0.7),
     "head-labels": (f"{TRAINED_HEAD} --no-prototype-labels", 1),
     "neither": (f"{TRAINED_HEAD} --no-prototype-labels --no-augmentation", 0.7),
+    "unaugmented": ("meta_aug.py --no-augmentation", 0.7),
     "meta-none": ("meta_aug.py --meta-augmentation none", 1),
     "meta-weak": ("meta_aug.py --meta-augmentation weak", 1),
 }

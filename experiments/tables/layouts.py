@@ -363,7 +363,8 @@ def meta_aug_tables(budget: str) -> dict[str, Table]:
     methods = by_labels(methods) | {"FSCL": "fscl"}
     parts = {"Both parts": "trained-head", "No augmentation": "no-augmentation"}
     parts |= {"Pseudo-labels from the head": "head-labels", "Neither part": "neither"}
-    strengths = {"None": "meta-none", "Weak": "meta-weak", "Strong": "meta-aug"}
+    strengths = {"None in either loop": "unaugmented", "None": "meta-none"}
+    strengths |= {"Weak": "meta-weak", "Strong": "meta-aug"}
     title_4 = "Meta-Aug's Table 4: its parts, with a trained head"
     title_5 = "Meta-Aug's Table 5: the outer loop's augmentation"
     made = {
