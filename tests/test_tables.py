@@ -205,6 +205,22 @@ def test_a_verdict_needs_three_seeds_that_beat_the_control(capsys, ours, rival, 
     )
 
 
+@pytest.mark.parametrize(
+    ("digest", "expected"),
+    [("same", "**held**"), ("other", "untested: the two sides have other clusters")],
+)
+def test_runs_on_two_trainings_of_an_embedding_give_no_verdict(digest, expected):
+    for seed in range(3):
+        ours, theirs = ({"count": 1100, "digest": f"{name}{seed}"} for name in ("same", digest))
+        write_meta_test("omniglot-meml", seed, [30 + seed / 10], clusters=ours)
+        write_meta_test("omniglot-oml", seed, [28], clusters=theirs)
+        write_meta_test("omniglot-untrained", seed, [3], clusters=None)
+    jobs.main(["report", "--to", "results.md", "fusion-1"])
+    (line,) = re.findall(r"\| MEML beats OML on Omniglot .*", page_text("claims.md"))
+    assert line.endswith(f"| {expected} |")
+    assert ("do not compare" in page_text("results.md")) == (digest == "other")
+
+
 def test_the_claims_page_counts_its_verdicts_and_lists_what_was_not_run_last():
     for name, scores in {
         "mnist-memlx-500": (62, 72, 82.5),

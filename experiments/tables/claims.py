@@ -54,9 +54,9 @@ def meta_learning_claims() -> Iterator[Claim]:
 
 
 def ablation_claims() -> Iterator[Claim]:
-    claim = partial(Claim, table="fusion-figure-4")
+    yield Claim("Attention beats the mean", "MEML", "MEML, the mean", "fusion-figure-4")
+    claim = partial(Claim, table="fusion-figure-4-updates")
     single = "OML, one update"
-    yield claim("Attention beats the mean", "MEML", "MEML, the mean")
     yield claim("The meta-example beats a single image", "MEML", single)
     yield claim("One update is within 2 points of many", "OML", single, within=2, either_way=True)
     for way in ("threshold", "augment", "loss-weight"):

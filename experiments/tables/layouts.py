@@ -94,6 +94,7 @@ def meta_test_table(budget: str, title: str, dataset: str, runs: dict[str, str])
 def meta_test_figure(budget: str, title: str, dataset: str, runs: dict[str, str]) -> Table:
     table = meta_test_table(budget, title, dataset, runs)
     borrowed = [*table.borrowed, f"{dataset}-oml", f"{dataset}-meml", f"{dataset}-memlx"]
+    borrowed.append(f"{dataset}-meml-control")
     return table._replace(picture="classes learnt", borrowed=borrowed)
 
 
@@ -248,11 +249,13 @@ def fusion_tables(budget: str) -> dict[str, Table]:
         for shots in (5, 15)
         for kind in ("balanced", "unbalanced")
     }
-    ours = {"MEML": "omniglot-meml", "MEMLX": "omniglot-memlx"}
-    updates = {"OML": "omniglot-oml", "OML, one update": "omniglot-oml-single"}
-    updates |= {"MEML, the mean": "omniglot-mean", **ours, "MEMLX, no flips": "omniglot-no-flips"}
+    pooling = {"OML": "omniglot-oml", "MEML, the mean": "omniglot-mean", "MEML": "omniglot-meml"}
+    pooling |= {"MEMLX": "omniglot-memlx", "MEMLX, no flips": "omniglot-no-flips"}
+    own = "-control" if budget == "cpu" else ""  # grid.py says why
+    control = {"MEML": f"omniglot-meml{own}"}
+    updates = {"OML": f"omniglot-oml{own}", "OML, one update": "omniglot-oml-single"} | control
     ways_to_balance = ("threshold", "augment", "loss-weight")
-    balanced = {f"Balanced by {way}": f"omniglot-{way}" for way in ways_to_balance} | ours
+    balanced = {f"Balanced by {way}": f"omniglot-{way}" for way in ways_to_balance} | control
     data = {f"{kind.title()} data": f"omniglot-{kind}-data" for kind in ("balanced", "unbalanced")}
     clusters = {f"k = {k}": f"{mini}-{k}" for k in grid.CLUSTERS}
     usual_k = grid.options(f"{mini}-meml", budget)["clusters"][0]
@@ -275,7 +278,8 @@ def fusion_tables(budget: str) -> dict[str, Table]:
         "fusion-10": table("Table 10: SlimageNet64", slim, with_oracles(slim)),
         "fusion-11": table("Table 11: SeLa's embedding on Mini-ImageNet", mini, sela),
         "fusion-figure-3": time_figure(),
-        "fusion-figure-4": figure("Figure 4: the meta-example", "omniglot", updates),
+        "fusion-figure-4": figure("Figure 4: the meta-example", "omniglot", pooling),
+        "fusion-figure-4-updates": figure("Figure 4: one update or many", "omniglot", updates),
         "fusion-figure-5": figure("Figure 5: balanced tasks", "omniglot", balanced),
         "fusion-figure-6": figure("Figure 6: balanced data", "omniglot", data),
         "fusion-figure-7": figure("Figure 7: the number of clusters", mini, clusters),

@@ -4,6 +4,7 @@ They come from a folder of BUDGET/NAME-SEED/result.json, or from a JSON Lines fi
 """
 
 import json
+from collections import defaultdict
 from collections.abc import Iterable
 from pathlib import Path
 from statistics import mean
@@ -123,6 +124,17 @@ class Shelf:
 
     def of(self, runs: Iterable[str]) -> list[Record]:
         return [record for run in runs for record in self.runs[run].values()]
+
+    def clusters_differ(self, runs: Iterable[str]) -> bool:
+        """Whether runs that should share their clusters do not, as if made on two machines."""
+        digests = defaultdict(set)
+        for run in runs:
+            embedding = grid.RUNS[run].needs
+            for seed, record in self.runs[run].items():
+                clusters = record.get("clusters")
+                if embedding and clusters:
+                    digests[embedding, clusters["count"], seed].add(clusters.get("digest"))
+        return any(len(found) > 1 for found in digests.values())
 
     def readings(self, cell: Cell | None) -> dict[int, Reading]:
         """For each seed that all of the cell's runs have."""

@@ -30,6 +30,10 @@ CLAIMS_LEGEND = (
     "sides must beat the untrained control. It holds for its budget and data alone, which stand "
     "beside the table that it names. The intervals are not widened for the number of claims."
 )
+OTHER_CLUSTERS = (
+    "**These rows do not compare:** their embedding was trained more than once, and gave other "
+    "clusters. Make them again with one cache."
+)
 SMOKE_WARNING = (
     "**These runs only show that every command works. "
     "Their figures mean nothing: never quote them.**"
@@ -179,6 +183,8 @@ def result_section(name: str, shelf: Shelf, page: Path) -> Section:
         remarks = joined(record["note"] for record in shelf.of([run]) if "note" in record)
         if remarks:
             notes.append(f"`{run}`: {remarks}")
+    if shelf.clusters_differ(runs):
+        notes.append(OTHER_CLUSTERS)
     absent = {label: row for label, row in table.rows.items() if label not in rows}
     if absent:
         cost = cost_of_one_seed(runs_of([*row for row in absent.values()]), shelf)
@@ -214,6 +220,8 @@ def claim_rows(claim: Claim, shelves: list[Shelf]) -> Iterator[list[str]]:
         first, second, *controls = compare.on_shared_episodes(list(map(shelf.readings, cells)))
         gap = compare.paired(first, second)
         verdict = compare.verdict(first, second, controls, better="**held**", worse="**reversed**")
+        if shelf.clusters_differ(runs_of(cells)):
+            verdict = "untested: the two sides have other clusters"
         if claim.within and not verdict.startswith("untested"):
             size = abs(gap.mean) if claim.either_way else gap.mean
             verdict = "**held**" if size < claim.within else "**failed**"
