@@ -92,7 +92,7 @@ OMNIGLOT_ABLATIONS = {
     "meml-relu": ("meml.py --last-relu", 1),
     "mean-relu": (f"{ABLATION} mean --last-relu", 1),
     "oml-relu": ("baselines.py oml --last-relu", 2.5),
-    # Another processor trains another ACAI, which can move a score by two points. So at the `cpu`
+    # Another processor trains another ACAI, which moves a score by a point or two. So at the `cpu`
     # budget two figures have controls of their own, and need not share a machine with Table 1.
     "meml-control": ("meml.py", 1),
     "oml-control": ("baselines.py oml", 2.5),
